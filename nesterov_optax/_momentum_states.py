@@ -1,0 +1,111 @@
+"""The states of the training methods. Their field names are the checkpoint format.
+
+Each method and convention names its scalar differently, so that a checkpoint of one cannot be
+restored into another. That scalar times `velocity` is the momentum term, y − θ.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+
+from nesterov_optax._trees import Tree, working_dtype
+from nesterov_optax.points import Request
+
+
+def _shift(params: Tree, factor: jax.Array, velocity: Tree, request: Request) -> Tree:
+    if request.scale is not None:
+        factor = factor * request.scale.astype(factor.dtype)
+
+    def shift(param: jax.Array, speed: jax.Array) -> jax.Array:
+        dtype = working_dtype(param.dtype, speed.dtype)
+        # The states of replicas or of an ensemble are stacked along leading axes.
+        aligned = factor.reshape(factor.shape + (1,) * (speed.ndim - factor.ndim))
+        return param.astype(dtype) + aligned.astype(dtype) * speed.astype(dtype)
+
+    return jax.tree.map(shift, params, velocity)
+
+
+def _locate_from_iterate(state: "MomentumState", params: Tree, request: Request) -> Tree:
+    _, velocity, factor = state
+    return _shift(params, factor, velocity, request) if request.lookahead else params
+
+
+def _locate_from_lookahead(state: "MomentumState", params: Tree, request: Request) -> Tree:
+    _, velocity, factor = state
+    return params if request.lookahead else _shift(params, -factor, velocity, request)
+
+
+class SGDState(NamedTuple):
+    """The state of `sgd`, whose two points are both `params`."""
+
+    sgd_count: jax.Array
+
+    def layout(self) -> None:
+        return None
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return params
+
+
+class HeavyBallGradientState(NamedTuple):
+    """The factor is −ηβ of the coming step."""
+
+    count: jax.Array  # type: ignore[assignment]
+    velocity: Tree
+    heavy_ball_gradient_factor: jax.Array
+
+    def layout(self) -> Tree:
+        return self.velocity
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return _locate_from_iterate(self, params, request)
+
+
+class HeavyBallDisplacementState(NamedTuple):
+    """The factor is β of the coming step."""
+
+    count: jax.Array  # type: ignore[assignment]
+    velocity: Tree
+    heavy_ball_displacement_factor: jax.Array
+
+    def layout(self) -> Tree:
+        return self.velocity
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return _locate_from_iterate(self, params, request)
+
+
+class NesterovGradientState(NamedTuple):
+    """The factor is −η of the last step times β of the coming one."""
+
+    count: jax.Array  # type: ignore[assignment]
+    velocity: Tree
+    nesterov_gradient_factor: jax.Array
+
+    def layout(self) -> Tree:
+        return self.velocity
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return _locate_from_lookahead(self, params, request)
+
+
+class NesterovDisplacementState(NamedTuple):
+    """The factor is β of the coming step."""
+
+    count: jax.Array  # type: ignore[assignment]
+    velocity: Tree
+    nesterov_displacement_factor: jax.Array
+
+    def layout(self) -> Tree:
+        return self.velocity
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return _locate_from_lookahead(self, params, request)
+
+
+MomentumState: TypeAlias = (
+    HeavyBallGradientState
+    | HeavyBallDisplacementState
+    | NesterovGradientState
+    | NesterovDisplacementState
+)

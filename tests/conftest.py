@@ -1,0 +1,28 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+os.environ["KERAS_BACKEND"] = "jax"
+jax.config.update("jax_num_cpu_devices", 8)
+# Tests compare with float32 answers, which an accelerator's faster products would miss.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables would exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()

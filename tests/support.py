@@ -1,0 +1,56 @@
+"""Loops and problems that several test files use."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+
+ROOT = Path(__file__).parent.parent
+
+
+def half_square(params):
+    """q(x) = ‖x‖²/2."""
+    return sum(jnp.vdot(leaf, leaf).real for leaf in jax.tree.leaves(params)) / 2
+
+
+def stepper(optimizer, fun=half_square, **extra_args):
+    def step(params, state):
+        gradients = optax.tree.conj(jax.grad(fun)(params))
+        updates, state = optimizer.update(gradients, state, params, **extra_args)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def run(optimizer, params, steps, fun=half_square, **extra_args):
+    """Returns `(params, state)` after each step."""
+    step = jax.jit(stepper(optimizer, fun, **extra_args))
+    history = [(params, optimizer.init(params))]
+    for _ in range(steps):
+        history.append(step(*history[-1]))
+    return history[1:]
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    compilations = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            compilations.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compilations
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def python(*arguments, **options):
+    """Runs a fresh interpreter, which has one CPU device."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, **options)

@@ -1,0 +1,140 @@
+"""What the accessors answer, what they refuse, and the mends that they name."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose
+
+import nesterov_optax as nag
+from tests.support import run
+
+PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
+ONLY_A, ONLY_B = {"a": True, "b": False}, {"a": False, "b": True}
+OURS = nag.nesterov(0.1)
+PLATEAU = optax.contrib.reduce_on_plateau(factor=0.5, patience=1)
+accessors = pytest.mark.parametrize("accessor", [nag.eval_params, nag.lookahead_params])
+
+
+def iterate(optimizer, steps=2, check=True, **extra_args):
+    params, state = run(optimizer, PARAMS, steps, **extra_args)[-1]
+    return nag.eval_params(state, params, check=check)
+
+
+REFUSED = {
+    "none of ours": (optax.adam(0.1), "holds no state of a nesterov_optax method"),
+    "scale after": (optax.chain(OURS, optax.scale(0.5)), "scale into `learning_rate`"),
+    "clip after": (optax.chain(optax.chain(OURS), optax.clip(1.0)), "clipping before"),
+    "named": (optax.named_chain(("z", OURS), ("a", optax.clip(1.0))), "after ours in a chain"),
+    "freeze after": (optax.chain(OURS, optax.transforms.freeze(ONLY_A)), "optax.partition"),
+    "after a wrapper": (optax.chain(optax.masked(OURS, ONLY_A), optax.ema(0.9)), "EmaState"),
+    "hidden between": (
+        optax.chain(
+            optax.masked(OURS, ONLY_A), optax.chain(optax.clip(1.0), optax.masked(OURS, ONLY_B))
+        ),
+        "after ours in a chain",
+    ),
+    "masked sgd after": (
+        optax.chain(optax.masked(OURS, ONLY_A), optax.masked(nag.sgd(0.1), ONLY_A)),
+        "after ours in a chain",
+    ),
+    "two in a row": (optax.chain(nag.sgd(0.1), OURS), "Two nesterov_optax methods"),
+    "two masks": (
+        optax.chain(optax.masked(OURS, ONLY_A), optax.masked(OURS, ONLY_A)),
+        r"Two nesterov_optax methods update params\['a'\]",
+    ),
+    "schedule_free": (optax.contrib.schedule_free(OURS, 0.1), "ScheduleFreeState, an unknown"),
+    "mechanize": (optax.contrib.mechanize(OURS), "MechanicState, an unknown"),
+    "flatten": (optax.flatten(OURS), "optax.flatten"),
+    "stale plateau": (optax.chain(optax.apply_if_finite(OURS, 3), PLATEAU), "inside that wrapper"),
+}
+
+
+@accessors
+@pytest.mark.parametrize(("optimizer", "message"), REFUSED.values(), ids=REFUSED.keys())
+def test_refusals_leave_training_alone(accessor, optimizer, message):
+    params, state = run(optimizer, PARAMS, 1, value=1.0)[-1]
+    with pytest.raises(ValueError, match=message):
+        accessor(state, params)
+
+
+@accessors
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        (PARAMS | {"b": jnp.ones(1)}, r"params\['b'\] has shape \(1,\), not \(3,\)"),
+        ({"params": PARAMS}, r"params\['a'\] that it lacks"),
+        (PARAMS | {"c": 1.0}, "3 leaves, not 2"),
+    ],
+)
+def test_params_must_fit(accessor, params, message):
+    with pytest.raises(ValueError, match=message):
+        accessor(OURS.init(PARAMS), params)
+
+
+def test_mend_clipping_before():
+    # Both gradients are clipped to 0.5: v = −0.05, then −0.095.
+    assert_allclose(iterate(optax.chain(optax.clip(0.5), OURS))["a"], 0.855, rtol=1e-6)
+
+
+def test_mend_scale_in_the_rate():
+    scaled = optax.chain(nag.nesterov(0.2, weight_decay=0.1), optax.scale(0.5))
+    mended = nag.nesterov(0.1, weight_decay=0.1)
+    chex.assert_trees_all_close(run(mended, PARAMS, 3)[-1][0], run(scaled, PARAMS, 3)[-1][0])
+    assert_allclose(iterate(mended, 1)["a"], 0.89, rtol=1e-6)
+
+
+def test_mend_freezing_by_partition():
+    decayed = nag.nesterov(0.1, weight_decay=0.1)
+    frozen = optax.chain(decayed, optax.transforms.freeze(ONLY_B))
+    mended = optax.partition({"a": decayed, "b": optax.set_to_zero()}, {"a": "a", "b": "b"})
+    chex.assert_trees_all_close(run(mended, PARAMS, 3)[-1][0], run(frozen, PARAMS, 3)[-1][0])
+    chex.assert_trees_all_close(iterate(mended, 1), {"a": jnp.full(2, 0.89), "b": PARAMS["b"]})
+
+
+def test_masked_methods_in_a_chain_are_merged():
+    both = optax.chain(optax.masked(OURS, ONLY_A), optax.masked(nag.heavy_ball(0.1), ONLY_B))
+    chex.assert_trees_all_close(iterate(both), {"a": jnp.full(2, 0.729), "b": jnp.full(3, 0.72)})
+
+
+def test_unchecked_trusts_what_follows_and_wraps():
+    for trusted in (
+        optax.chain(OURS, optax.identity()),
+        optax.conditionally_transform(OURS, lambda step: step >= 0),
+    ):
+        assert_allclose(iterate(trusted, check=False)["a"], 0.729, rtol=1e-6)
+    assert nag.eval_params(optax.adam(0.1).init(PARAMS), PARAMS, check=False) == PARAMS
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda chain: chain, lambda chain: optax.apply_if_finite(chain, 3)]
+)
+def test_reduce_on_plateau_acts_as_a_schedule(wrap):
+    # A constant value halves the scale at every step but the first.
+    scheduled = iterate(nag.nesterov(lambda count: 0.1 * 0.5**count), 4)
+    reduced = iterate(wrap(optax.chain(OURS, PLATEAU)), 4, value=1.0)
+    chex.assert_trees_all_close(reduced, scheduled, rtol=1e-6)
+
+
+def test_stacked_states_answer_lane_by_lane():
+    def train(rate):
+        return run(nag.nesterov(rate), PARAMS, 2)[-1][::-1]
+
+    stacked = jax.vmap(train)(jnp.array([0.1, 0.0]))
+    assert_allclose(nag.eval_params(*stacked)["a"], [[0.729, 0.729], [1, 1]], rtol=1e-6)
+
+
+def test_nnx_optimizer_with_a_partition():
+    def labels(params):
+        return jax.tree.map(lambda leaf: "train" if leaf.ndim > 1 else "freeze", params)
+
+    model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    groups = optax.partition({"train": OURS, "freeze": optax.set_to_zero()}, labels)
+    optimizer = nnx.Optimizer(model, groups, wrt=nnx.Param)
+    for _ in range(2):
+        optimizer.update(model, nnx.state(model, nnx.Param))
+    point = nag.eval_params(optimizer.opt_state, nnx.state(model, nnx.Param))
+    assert_allclose(point["kernel"][...], 0.729, rtol=1e-6)
+    assert_allclose(point["bias"][...], 0)
