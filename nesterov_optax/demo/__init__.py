@@ -1,0 +1,1 @@
+"""The command line: flax models, data sets and a training loop."""

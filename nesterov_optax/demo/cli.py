@@ -1,0 +1,49 @@
+"""`nesterov-optax`: parses the arguments, runs a command and reports its failure."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from nesterov_optax.demo import train_command
+from nesterov_optax.demo.errors import DivergedError, UsageError
+
+_DEMO_MODULES = {"flax", "sklearn", "tqdm"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="nesterov-optax", description="Nesterov's accelerated gradient for JAX."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train_command,):
+        subparser = commands.add_parser(
+            command.NAME, help=command.SUMMARY, description=command.SUMMARY
+        )
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print one JSON object")
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in _DEMO_MODULES:
+            raise
+        return _fail(
+            f"{module} is missing. It comes with the extra `demo`: in a clone of the project,"
+            ' run pip install ".[demo]"',
+            status=2,
+        )
+    except UsageError as error:
+        return _fail(str(error), status=2)
+    except DivergedError as error:
+        return _fail(str(error), status=1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", status=130)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"nesterov-optax: error: {message}", file=sys.stderr)
+    return status

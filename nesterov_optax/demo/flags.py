@@ -1,0 +1,31 @@
+"""Argument types that apply the library's range checks to flags."""
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+from nesterov_optax._hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, Range
+
+_Number = TypeVar("_Number", int, float)
+
+
+def _ranged(parse: Callable[[str], _Number], allowed: Range) -> Callable[[str], _Number]:
+    def convert(text: str) -> _Number:
+        refusal = argparse.ArgumentTypeError(f"must be {allowed.description}, got {text}")
+        try:
+            value = parse(text)
+        except ValueError:
+            raise refusal from None
+        if not allowed.holds(value):
+            raise refusal
+        return value
+
+    return convert
+
+
+nonnegative = _ranged(float, NONNEGATIVE)
+positive = _ranged(float, POSITIVE)
+momentum = _ranged(float, MOMENTUM)
+fraction = _ranged(float, Range(lambda x: 0 <= x < 1, "in [0, 1)"))
+count = _ranged(int, Range(lambda n: 1 <= n < 2**31, "a whole number from 1 to 2³¹ − 1"))
+seed = _ranged(int, Range(lambda n: 0 <= n < 2**32, "a whole number from 0 to 2³² − 1"))

@@ -1,0 +1,80 @@
+"""What defines a training run, and the optimizer that it describes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import optax
+
+import nesterov_optax as nag
+from nesterov_optax._trees import Tree
+
+
+class Defaults(NamedTuple):
+    learning_rate: float
+    weight_decay: float
+
+
+# Adam's decay is decoupled from the gradient, which puts it on another scale.
+OPTIMIZERS = {
+    "sgd": Defaults(0.3, 5e-4),
+    "heavy_ball": Defaults(0.05, 5e-4),
+    "nesterov": Defaults(0.05, 5e-4),
+    "adam": Defaults(3e-3, 0.05),
+}
+SCHEDULES = ("cosine", "step", "constant")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the data that decides a run's result."""
+
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    steps: int
+    momentum: float = 0.9
+    schedule: str = "cosine"
+    warmup: float = 0.05
+    clip_norm: float = 5.0
+    batch_size: int = 128
+    hidden: tuple[int, ...] = (128,)
+    seed: int = 0
+
+
+def make_schedule(settings: Settings) -> optax.Schedule:
+    """The learning rate at each step. A constant one has no warm-up."""
+    peak = settings.learning_rate
+    if settings.schedule == "constant":
+        return optax.constant_schedule(peak)
+    warmup_steps = int(settings.warmup * settings.steps)
+    rest = settings.steps - warmup_steps
+    if settings.schedule == "cosine":
+        decay = optax.cosine_decay_schedule(peak, rest)
+    else:
+        decay = optax.piecewise_constant_schedule(peak, {rest / 2: 0.1, rest * 3 / 4: 0.1})
+    return optax.join_schedules(
+        [optax.linear_schedule(0, peak, warmup_steps), decay], [warmup_steps]
+    )
+
+
+def _kernels(params: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+def make_optimizer(settings: Settings) -> optax.GradientTransformation:
+    """The optimizer, with clipping before it so that `eval_params` can answer."""
+    rate, momentum = make_schedule(settings), settings.momentum
+    decay: dict[str, Tree] = {"weight_decay": settings.weight_decay, "mask": _kernels}
+    match settings.optimizer:
+        case "sgd":
+            method = nag.sgd(rate, **decay)
+        case "heavy_ball":
+            method = nag.heavy_ball(rate, momentum, **decay)
+        case "nesterov":
+            method = nag.nesterov(rate, momentum, **decay)
+        case "adam":
+            method = optax.adamw(rate, momentum, **decay)
+        case unknown:
+            raise ValueError(f"`optimizer` must be one of {list(OPTIMIZERS)}, got {unknown!r}.")
+    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), method)

@@ -1,0 +1,129 @@
+"""`nesterov-optax train`: its flags and its report."""
+
+import argparse
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nesterov_optax.demo import data, flags
+from nesterov_optax.demo.errors import UsageError
+from nesterov_optax.demo.settings import OPTIMIZERS, SCHEDULES, Settings, make_optimizer
+
+NAME = "train"
+SUMMARY = "Train a flax model, and print its test loss and accuracy at the iterate."
+_EPOCHS = 20
+_MIN_STEPS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def per_optimizer(field: str) -> str:
+        return ", ".join(f"{name} {getattr(row, field):g}" for name, row in OPTIMIZERS.items())
+
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="a folder of MNIST-format IDX files, gzipped or not (default: scikit-learn's digits)",
+    )
+    add("--optimizer", choices=OPTIMIZERS, default="nesterov", help="default: %(default)s")
+    add(
+        "--learning-rate",
+        type=flags.nonnegative,
+        metavar="RATE",
+        help=f"the peak rate (default: {per_optimizer('learning_rate')})",
+    )
+    add("--momentum", type=flags.momentum, help=f"Adam's b1 too (default: {Settings.momentum})")
+    add(
+        "--weight-decay",
+        type=flags.nonnegative,
+        metavar="DECAY",
+        help=f"on kernels only, and decoupled for Adam (default: {per_optimizer('weight_decay')})",
+    )
+    add(
+        "--schedule",
+        choices=SCHEDULES,
+        help="step divides the rate by 10 at half and at three quarters of the run"
+        f" (default: {Settings.schedule})",
+    )
+    add(
+        "--warmup",
+        type=flags.fraction,
+        metavar="FRACTION",
+        help=f"the part of a cosine or step run that warms up (default: {Settings.warmup})",
+    )
+    add(
+        "--clip-norm",
+        type=flags.positive,
+        metavar="NORM",
+        help=f"the gradient's largest global norm (default: {Settings.clip_norm})",
+    )
+    length = parser.add_mutually_exclusive_group().add_argument
+    length(
+        "--epochs",
+        type=flags.count,
+        metavar="N",
+        help=f"default: {_EPOCHS}, or {_MIN_STEPS} steps if that is more",
+    )
+    length("--steps", type=flags.count, metavar="N", help="the run's length in batches")
+    add("--batch-size", type=flags.count, metavar="N", help=f"default: {Settings.batch_size}")
+    add(
+        "--hidden",
+        type=flags.count,
+        nargs="+",
+        metavar="WIDTH",
+        help=f"the hidden dense layers (default: {Settings.hidden[0]})",
+    )
+    add("--seed", type=flags.seed, help=f"for weights and batches (default: {Settings.seed})")
+
+
+def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
+    if arguments.optimizer == "sgd" and arguments.momentum:
+        raise UsageError("--momentum: sgd has none. Use --optimizer heavy_ball or nesterov.")
+    batch_size = arguments.batch_size or min(Settings.batch_size, examples)
+    if batch_size > examples:
+        raise UsageError(f"--batch-size must be at most {examples}, the size of the training set.")
+    steps = (arguments.epochs or _EPOCHS) * (examples // batch_size)
+    chosen = {
+        field.name: value
+        for field in dataclasses.fields(Settings)
+        if (value := getattr(arguments, field.name)) is not None
+    }
+    derived: dict[str, Any] = {
+        "batch_size": batch_size,
+        "hidden": tuple(arguments.hidden or Settings.hidden),
+        "steps": arguments.steps or (steps if arguments.epochs else max(steps, _MIN_STEPS)),
+    }
+    settings = Settings(**OPTIMIZERS[arguments.optimizer]._asdict() | chosen | derived)
+    try:
+        make_optimizer(settings).init(np.zeros(1, np.float32))
+    except (ValueError, OverflowError) as error:  # a flag that float32 or int32 cannot hold
+        raise UsageError(str(error)) from None
+    return settings
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Imported here so that --help works, and a missing extra is reported, without them.
+    from tqdm import tqdm
+
+    from nesterov_optax.demo.training import Trainer
+
+    dataset = data.load(arguments.data)
+    settings = _settings(arguments, len(dataset.train.labels))
+    started = time.perf_counter()
+    trainer = Trainer(settings, dataset)
+    with tqdm(total=settings.steps, desc=settings.optimizer, unit="step") as bar:
+        for step in trainer.run():
+            bar.set_postfix(loss=f"{np.mean(trainer.losses[-50:]):.4f}", refresh=False)
+            bar.update(step - bar.n)
+    test = trainer.score(trainer.variables(), dataset.test)
+    if arguments.json:
+        report = {"test_accuracy": test.accuracy, "test_loss": test.loss}
+        seconds = round(time.perf_counter() - started, 2)
+        print(json.dumps(report | {"seconds": seconds} | dataclasses.asdict(settings)))
+    else:
+        print(f"test loss {test.loss:.4f}, test accuracy {test.accuracy:.2%}")

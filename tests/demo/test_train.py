@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nesterov_optax.demo import data
+from nesterov_optax.demo.settings import OPTIMIZERS, Settings, make_schedule
+from nesterov_optax.demo.training import Trainer
+from tests.support import python
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+def train(*flags):
+    finished = python("-m", "nesterov_optax", "train", "--json", *flags)
+    assert finished.returncode == 0, finished.stderr
+    assert "100%" in finished.stderr
+    return json.loads(finished.stdout)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_digits(optimizer):
+    assert train("--optimizer", optimizer)["test_accuracy"] >= 0.96
+
+
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_fashion_mnist():
+    assert train("--data", FASHION_MNIST)["test_accuracy"] >= 0.87
+
+
+def test_the_seed_decides_the_result(command):
+    first, again, other = (command("train", "--steps", 5, "--seed", s)[1] for s in (1, 1, 2))
+    assert first == again != other
+    assert first.startswith("test loss")
+
+
+def test_the_model_is_scored_at_the_iterate():
+    """Nesterov's first iterate is SGD's, although its `params` are further on."""
+
+    def loss(optimizer):
+        dataset = data.load()
+        trainer = Trainer(Settings(optimizer, 0.1, 0.0, steps=1, schedule="constant"), dataset)
+        list(trainer.run())
+        return trainer.score(trainer.variables(), dataset.test).loss
+
+    assert loss("nesterov") == pytest.approx(loss("sgd"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [1, 1, 1, 1, 1]),
+        ("cosine", [0, 0.5, 1, 0.5, 0]),
+        ("step", [0, 0.5, 1, 0.1, 0.01]),
+    ],
+)
+def test_schedules(schedule, rates):
+    rate = make_schedule(Settings("sgd", 1.0, 0.0, steps=100, schedule=schedule, warmup=0.2))
+    np.testing.assert_allclose([rate(k) for k in (0, 10, 20, 60, 100)], rates, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--learning-rate -1", "--learning-rate: must be finite and at least 0"),
+        ("--learning-rate nan", "--learning-rate: must be finite"),
+        ("--momentum 1", "--momentum: must be in [0, 1)"),
+        ("--momentum 0.999999999", "cannot decay"),
+        ("--optimizer sgd --momentum 0.9", "sgd has none"),
+        ("--epochs 1.5", "--epochs: must be a whole number"),
+        ("--batch-size 5000", "at most 1437"),
+        ("--data nowhere", "cannot open nowhere"),
+        ("--learning-rate 1e6", "lower --learning-rate"),
+    ],
+)
+def test_failures_are_explained(command, flags, message):
+    status, output, errors = command("train", "--json", *flags.split())
+    assert (status != 0, output) == (True, "")
+    assert message in errors
+
+
+@pytest.mark.parametrize("module", ["flax", "sklearn", "tqdm"])
+def test_a_missing_extra_is_named(module):
+    hidden = (
+        f"import sys, runpy; sys.modules['{module}'] = None; runpy.run_module('nesterov_optax')"
+    )
+    finished = python("-c", hidden, "train")
+    assert finished.returncode == 2
+    assert 'pip install ".[demo]"' in finished.stderr
+    assert "Traceback" not in finished.stderr
