@@ -1,0 +1,48 @@
+"""Interleaved timing, and the tables that report it."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax
+import numpy as np
+import optax
+from numpy.typing import NDArray
+
+Samples = NDArray[np.float64]
+
+
+def environment() -> str:
+    device = jax.devices()[0]
+    return (
+        f"{device.device_kind} ({platform.machine()}, {os.cpu_count()} cores),"
+        f" Python {platform.python_version()}, jax {jax.__version__}, optax {optax.__version__}"
+    )
+
+
+def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Samples]:
+    """Seconds for each job in each round, after a round that warms up.
+
+    The order is shuffled in each round, so that no job always inherits another's cache.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    generator = np.random.default_rng(0)
+    for _ in range(rounds + 1):
+        for name in generator.permutation(list(jobs)):
+            started = time.perf_counter()
+            jax.block_until_ready(jobs[name]())
+            seconds[name].append(time.perf_counter() - started)
+    return {name: np.array(samples[1:]) for name, samples in seconds.items()}
+
+
+def spread(samples: Samples, digits: int = 2) -> str:
+    """The median, and the quartiles in brackets."""
+    low, median, high = np.quantile(samples, [0.25, 0.5, 0.75])
+    return f"{median:.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
