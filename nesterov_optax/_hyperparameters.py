@@ -56,6 +56,26 @@ def number(name: str, value: Any, allowed: Range) -> Scalar:
     return concrete.real
 
 
+def numbers(name: str, value: Any, allowed: Range) -> Any:
+    """Returns `value` as a float or an array within `allowed`. A tracer outside it becomes NaN."""
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
+        raise TypeError(
+            f"`{name}` must be a real number or array, got {value!r}. For a number per leaf, use"
+            " `prox.by_leaf`."
+        )
+    if is_traced(array):
+        return jnp.where(allowed.holds(array), array, jnp.nan)
+    concrete = np.asarray(array, np.float64)
+    if not np.all(allowed.holds(concrete)):
+        raise ValueError(f"`{name}` must be {allowed.description}, got {value}.")
+    if concrete.ndim == 0:
+        return float(concrete)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else concrete
+
+
 def schedule(name: str, value: ScalarOrSchedule, allowed: Range) -> Callable[[Any], Scalar]:
     """Returns `value` as a function of the step count. A schedule is checked at step 0."""
     if not callable(value):

@@ -63,12 +63,36 @@ def float_arrays(tree: Tree, name: str) -> Tree:
     return jax.tree.map_with_path(convert, tree)
 
 
+def inexact_arrays(tree: Tree, name: str) -> Tree:
+    """Returns `tree` as arrays with no weak types, and with floats in place of integers."""
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> jax.Array:
+        try:
+            array = jnp.asarray(leaf)
+        except (TypeError, ValueError):
+            raise TypeError(f"{leaf_name(name, path)} must be numeric, got {leaf!r}.") from None
+        return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)
+
+    return jax.tree.map_with_path(convert, tree)
+
+
+def widened(tree: Tree) -> Tree:
+    """Returns `tree` with float32 in place of half precision."""
+    return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf.dtype)), tree)
+
+
 def zeros(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Zeros with the sharding of `leaf`, which `zeros_like` loses under `jit`."""
     return jnp.where(False, leaf, 0).astype(dtype)
 
 
-def check_alike(tree: Tree, name: str, reference: Tree, reference_name: str) -> None:
+def check_alike(
+    tree: Tree,
+    name: str,
+    reference: Tree,
+    reference_name: str,
+    mend: str = "Use the same parameters for `init`, for the gradient and for `update`.",
+) -> None:
     """Raises a `ValueError` unless both trees have one structure and the same shapes."""
     structure: Any  # JAX's annotations give a tree definition no `!=`
     leaves, structure = jax.tree.flatten_with_path(tree)
@@ -78,19 +102,23 @@ def check_alike(tree: Tree, name: str, reference: Tree, reference_name: str) -> 
         faults = [f"{leaf_name(name, p)} is missing" for p in expected_paths if p not in paths]
         faults += [f"{leaf_name(name, p)} is unexpected" for p in paths if p not in expected_paths]
         detail = "; ".join(faults[:4]) or f"got {structure}, expected {expected_structure}"
-        raise ValueError(
-            f"`{name}` and {reference_name} differ in structure: {detail}. Use the same tree of"
-            " parameters for `init`, for the gradient and for `update`."
-        )
+        raise ValueError(f"`{name}` and {reference_name} differ in structure: {detail}. {mend}")
     for (path, leaf), (_, expected_leaf) in zip(leaves, expected, strict=True):
         try:
             chex.assert_equal_shape((leaf, expected_leaf))
         except AssertionError:
             raise ValueError(
                 f"{leaf_name(name, path)} has shape {leaf.shape}, but in {reference_name} it has"
-                f" shape {expected_leaf.shape}. Use the same parameters for `init`, for the"
-                " gradient and for `update`."
+                f" shape {expected_leaf.shape}. {mend}"
             ) from None
+
+
+def check_state(state: Any, expected: type) -> None:
+    if not isinstance(state, expected):
+        raise ValueError(
+            f"`state` is a {type(state).__name__}, not a {expected.__name__}. Use the state from"
+            " this optimizer's `init`, and restore a checkpoint with that as its target."
+        )
 
 
 def checked_gradients(gradients: Tree, reference: Tree) -> Tree:

@@ -47,8 +47,9 @@ def _selection(mask: Any, params: Tree) -> Tree:
     # A callable pytree of booleans, such as an equinox module, is a mask and not a function.
     elif callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
-    if any(np.ndim(flag) for flag in jax.tree.leaves(mask)):
-        raise ValueError("`mask` selects whole leaves: give one boolean for each, not an array.")
+    for flag in jax.tree.leaves(mask):
+        if np.ndim(flag) or flag not in (True, False):
+            raise ValueError(f"`mask` selects whole leaves: give each a boolean, not {flag!r}.")
     try:
         return jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, params)
     except ValueError as error:

@@ -11,12 +11,19 @@ import optax
 from jax.typing import DTypeLike
 
 from nesterov_optax import _momentum_states as states
-from nesterov_optax._hyperparameters import MOMENTUM, NONNEGATIVE, ScalarOrSchedule, schedule
+from nesterov_optax._hyperparameters import (
+    MOMENTUM,
+    NONNEGATIVE,
+    ScalarOrSchedule,
+    is_traced,
+    schedule,
+)
 from nesterov_optax._trees import (
     DType,
     Scalar,
     Tree,
     cast,
+    check_state,
     checked_gradients,
     epsilon,
     float_arrays,
@@ -232,10 +239,10 @@ def _momentum_method(
     add_decay = weight_decay_rule(weight_decay, mask)
 
     def check_decays(dtype: DType) -> None:
-        constant = None if callable(momentum) else momentum_at(0)
-        if isinstance(constant, float) and 1 - constant < epsilon(dtype) / 2:
+        first = momentum_at(jnp.zeros((), jnp.int32))
+        if not is_traced(first) and 1 - float(first) < epsilon(dtype) / 2:
             raise ValueError(
-                f"`momentum`={constant} cannot decay a {dtype} velocity: each product rounds back"
+                f"`momentum`={first:.9g} cannot decay a {dtype} velocity: each product rounds back"
                 " to where it was. Use a wider `accumulator_dtype` or a lower momentum."
             )
 
@@ -246,21 +253,18 @@ def _momentum_method(
         dtype = working_dtype(param.dtype) if accumulator is None else accumulator
         if is_complex(param.dtype):
             dtype = working_dtype(dtype, np.complex64)
-        check_decays(dtype)
         return zeros(param, dtype)
 
     def init(params: Tree) -> states.MomentumState:
         velocity = jax.tree.map(start_velocity, float_arrays(params, "params"))
+        for dtype in {leaf.dtype for leaf in jax.tree.leaves(velocity)}:
+            check_decays(dtype)
         return rule.state(jnp.zeros((), jnp.int32), velocity, jnp.zeros((), scalar_dtype(velocity)))
 
     def update(
         updates: Tree, state: states.MomentumState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, states.MomentumState]:
-        if not isinstance(state, rule.state):
-            raise ValueError(
-                f"`state` is a {type(state).__name__}, not a {rule.state.__name__}. Use the state"
-                " from this optimizer's `init`, and restore a checkpoint with that as its target."
-            )
+        check_state(state, rule.state)
         count, velocity, factor = state
         gradients = checked_gradients(updates, velocity)
         next_count = optax.safe_increment(count)
@@ -292,7 +296,10 @@ def _checked_accumulator(accumulator_dtype: Any) -> DType | None:
             "`accumulator_dtype` must be a dtype, got an array. `optax.inject_hyperparams` takes a"
             ' dtype for a schedule unless it is given `static_args=("accumulator_dtype",)`.'
         )
-    dtype: DType = jax.dtypes.canonicalize_dtype(accumulator_dtype)
+    try:
+        dtype: DType = jax.dtypes.canonicalize_dtype(accumulator_dtype)
+    except TypeError as error:
+        raise TypeError(f"`accumulator_dtype` must be a dtype such as float32: {error}.") from None
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(
             f"`accumulator_dtype` must be a real floating-point type such as float32, got {dtype}."

@@ -102,8 +102,9 @@ def _gather(given: dict[tuple[Any, ...], Any], layout: Tree, is_whole: bool) -> 
 
     def mismatch(detail: str) -> ValueError:
         return ValueError(
-            f"`params` does not fit `state`: {detail}. Pass the same tree as to `init`. If"
-            " `optax.flatten` wraps the optimizer, remove it: it rewrites the updates."
+            f"`params` does not fit `state`: {detail}. Pass the same tree as to `init` (with nnx,"
+            " `nnx.state(model, nnx.Param)`). If `optax.flatten` wraps the optimizer, remove it: it"
+            " rewrites the updates."
         )
 
     def pick(path: tuple[Any, ...], expected: jax.Array) -> jax.Array:
@@ -118,7 +119,9 @@ def _gather(given: dict[tuple[Any, ...], Any], layout: Tree, is_whole: bool) -> 
 
     owned = jax.tree.map_with_path(pick, layout)
     if is_whole and (size := len(jax.tree.leaves(owned))) != len(given):
-        raise mismatch(f"it has {len(given)} leaves, not {size}")
+        known = {_address(path) for path, _ in jax.tree.leaves_with_path(layout)}
+        extra = next(address for address in given if address not in known)
+        raise mismatch(f"it has {len(given)} leaves, not {size}, among them {'/'.join(extra)}")
     return owned
 
 
@@ -178,7 +181,7 @@ def _links(node: Any) -> Iterator[Any]:
     """The states of a chain in the order of their updates, with nested chains opened."""
     if isinstance(node, _INJECTED):
         yield from _links(node.inner_state)
-    elif type(node) in (tuple, OrderedDict):
+    elif type(node) in (tuple, OrderedDict) and node:  # `()` is a stateless link, not a chain
         for link in node.values() if isinstance(node, OrderedDict) else node:
             yield from _links(link)
     else:

@@ -143,6 +143,8 @@ def test_only_weight_decay_needs_params(factory):
         ({"learning_rate": jnp.ones(2)}, "`learning_rate` must be a scalar"),
         ({"convention": "keras"}, '`convention` must be "gradient" or "displacement"'),
         ({"momentum": 0.999, "accumulator_dtype": "bfloat16"}, "cannot decay a bfloat16"),
+        ({"momentum": lambda count: 0.999, "accumulator_dtype": "bfloat16"}, "cannot decay"),
+        ({"weight_decay": 0.1, "mask": {"layer": "yes", "b": "no"}}, "a boolean, not 'no'"),
         ({"momentum": 1 - 1e-9}, "cannot decay a float32"),
         ({"accumulator_dtype": jnp.int32}, "`accumulator_dtype` must be a real floating"),
         ({"weight_decay": 0.1, "mask": {"b": True}}, "`mask` must have the structure"),

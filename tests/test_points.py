@@ -40,6 +40,10 @@ REFUSED = {
         optax.chain(optax.masked(OURS, ONLY_A), optax.masked(nag.sgd(0.1), ONLY_A)),
         "after ours in a chain",
     ),
+    "stateless after": (
+        optax.chain(OURS, optax.GradientTransformation(lambda p: (), lambda u, s, p: (u, s))),
+        "after ours in a chain",
+    ),
     "two in a row": (optax.chain(nag.sgd(0.1), OURS), "Two nesterov_optax methods"),
     "two masks": (
         optax.chain(optax.masked(OURS, ONLY_A), optax.masked(OURS, ONLY_A)),

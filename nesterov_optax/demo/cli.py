@@ -4,6 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import jax
+
 from nesterov_optax.demo import train_command
 from nesterov_optax.demo.errors import DivergedError, UsageError
 
@@ -39,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), status=2)
     except DivergedError as error:
         return _fail(str(error), status=1)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail(f"out of memory. Try a smaller model, batch or run. ({error})", status=2)
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
     return 0

@@ -55,15 +55,19 @@ def from_arrays(
     test_labels: NDArray[Any],
 ) -> Dataset:
     """Standardizes the pixels by the training set's moments, and numbers the classes from 0."""
-    pixels = train_images.astype(np.float32)
+    # In units of the largest pixel, so that float32 holds the squares of any file's.
+    unit = max(abs(float(train_images.min())), abs(float(train_images.max()))) or 1.0
+    pixels = (train_images / unit).astype(np.float32)
     mean, spread = pixels.mean(), pixels.std() or np.float32(1)
     classes = np.union1d(train_labels, test_labels)
 
-    def split(images: NDArray[Any], labels: NDArray[Any]) -> Split:
-        standardized = (np.asarray(images, np.float32) - mean) / spread
+    def split(scaled: NDArray[Any], labels: NDArray[Any]) -> Split:
+        standardized = (np.asarray(scaled, np.float32) - mean) / spread
         return Split(standardized[..., None], np.searchsorted(classes, labels).astype(np.int32))
 
-    return Dataset(split(pixels, train_labels), split(test_images, test_labels), len(classes))
+    return Dataset(
+        split(pixels, train_labels), split(test_images / unit, test_labels), len(classes)
+    )
 
 
 def batch_indices(seed: int, examples: int, batch_size: int, steps: range) -> NDArray[np.int32]:

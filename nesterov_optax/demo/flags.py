@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from nesterov_optax._hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, Range
 
 _Number = TypeVar("_Number", int, float)
@@ -23,9 +25,19 @@ def _ranged(parse: Callable[[str], _Number], allowed: Range) -> Callable[[str], 
     return convert
 
 
-nonnegative = _ranged(float, NONNEGATIVE)
-positive = _ranged(float, POSITIVE)
-momentum = _ranged(float, MOMENTUM)
+def _in_float32(allowed: Range) -> Range:
+    """Training rounds a flag to float32, which makes 1e39 infinite and 0.999999999 one."""
+
+    def holds(value: float) -> bool:
+        with np.errstate(over="ignore"):
+            return bool(allowed.holds(np.float32(value)))
+
+    return Range(holds, f"{allowed.description} (as a float32)")
+
+
+nonnegative = _ranged(float, _in_float32(NONNEGATIVE))
+positive = _ranged(float, _in_float32(POSITIVE))
+momentum = _ranged(float, _in_float32(MOMENTUM))
 fraction = _ranged(float, Range(lambda x: 0 <= x < 1, "in [0, 1)"))
 count = _ranged(int, Range(lambda n: 1 <= n < 2**31, "a whole number from 1 to 2³¹ − 1"))
 seed = _ranged(int, Range(lambda n: 0 <= n < 2**32, "a whole number from 0 to 2³² − 1"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from nesterov_optax.demo import data, flags
 from nesterov_optax.demo.errors import UsageError
-from nesterov_optax.demo.settings import OPTIMIZERS, SCHEDULES, Settings, make_optimizer
+from nesterov_optax.demo.settings import OPTIMIZERS, SCHEDULES, Settings
 
 NAME = "train"
 SUMMARY = "Train a flax model, and print its test loss and accuracy at the iterate."
@@ -84,6 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     if arguments.optimizer == "sgd" and arguments.momentum:
         raise UsageError("--momentum: sgd has none. Use --optimizer heavy_ball or nesterov.")
+    if arguments.schedule == "constant" and arguments.warmup:
+        raise UsageError("--warmup: a constant schedule has none. Use --schedule cosine or step.")
     batch_size = arguments.batch_size or min(Settings.batch_size, examples)
     if batch_size > examples:
         raise UsageError(f"--batch-size must be at most {examples}, the size of the training set.")
@@ -98,12 +100,11 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
         "hidden": tuple(arguments.hidden or Settings.hidden),
         "steps": arguments.steps or (steps if arguments.epochs else max(steps, _MIN_STEPS)),
     }
-    settings = Settings(**OPTIMIZERS[arguments.optimizer]._asdict() | chosen | derived)
-    try:
-        make_optimizer(settings).init(np.zeros(1, np.float32))
-    except (ValueError, OverflowError) as error:  # a flag that float32 or int32 cannot hold
-        raise UsageError(str(error)) from None
-    return settings
+    if derived["steps"] >= 2**31:
+        raise UsageError(f"--epochs gives {derived['steps']:,} steps, and the limit is 2³¹ − 1.")
+    unused = {"momentum": arguments.optimizer == "sgd", "warmup": arguments.schedule == "constant"}
+    derived |= {name: 0.0 for name, is_unused in unused.items() if is_unused}
+    return Settings(**OPTIMIZERS[arguments.optimizer]._asdict() | chosen | derived)
 
 
 def run(arguments: argparse.Namespace) -> None:

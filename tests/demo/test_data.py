@@ -48,6 +48,13 @@ def test_wider_elements_are_big_endian(tmp_path):
     np.testing.assert_array_equal(idx.read_idx(tmp_path / "file", axes=3), IMAGES)
 
 
+@pytest.mark.parametrize("unit", [1e-200, 1e25, 1e200])
+def test_the_pixels_unit_does_not_matter(unit):
+    plain = data.from_arrays(IMAGES, LABELS, IMAGES, LABELS)
+    scaled = data.from_arrays(IMAGES * unit, LABELS, IMAGES * unit, LABELS)
+    np.testing.assert_allclose(scaled.test.images, plain.test.images, atol=1e-6)
+
+
 BROKEN = {
     "is missing": None,
     "inside its header": b"\0\0\x08",
