@@ -16,6 +16,8 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m bench.step
+	$(BIN)/python -m bench.convex
+	$(BIN)/python -m bench.convex_scaling
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

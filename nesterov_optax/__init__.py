@@ -1,14 +1,27 @@
 """Nesterov's accelerated gradient and its family, as optax transformations."""
 
-from nesterov_optax import schedules
+from nesterov_optax import prox, schedules
+from nesterov_optax.convex.auto_fista import auto_fista
+from nesterov_optax.convex.fista import fista
+from nesterov_optax.convex.pogm import pogm
 from nesterov_optax.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.points import eval_params, lookahead_params
+from nesterov_optax.solve.minimize import minimize
+from nesterov_optax.solve.result import ConvergenceError, Result, Status
 
 __all__ = [
+    "ConvergenceError",
+    "Result",
+    "Status",
+    "auto_fista",
     "eval_params",
+    "fista",
     "heavy_ball",
     "lookahead_params",
+    "minimize",
     "nesterov",
+    "pogm",
+    "prox",
     "schedules",
     "sgd",
 ]

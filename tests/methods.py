@@ -1,6 +1,5 @@
 """Every transformation of the package. A method joins the shared suites by being listed here."""
 
-import functools
 from typing import NamedTuple
 
 import pytest
@@ -16,10 +15,6 @@ class Method(NamedTuple):
     def build(self, **numbers):
         return self.factory(**self.static, **self.numbers | numbers)
 
-    @property
-    def partial(self):
-        return functools.partial(self.factory, **self.static)
-
 
 MOMENTUM = {"learning_rate": 0.1, "momentum": 0.9}
 DISPLACEMENT = {"convention": "displacement"}
@@ -31,9 +26,18 @@ TRAINING = {
     "nesterov": Method(nag.nesterov, MOMENTUM),
     "nesterov_displacement": Method(nag.nesterov, MOMENTUM, DISPLACEMENT),
 }
+PENALIZED = {"prox": nag.prox.elastic_net(0.0, 0.5)}
+CONVEX = {
+    "fista": Method(nag.fista, {"learning_rate": 0.1}),
+    "pogm": Method(nag.pogm, {"learning_rate": 0.1}),
+    "auto_fista": Method(nag.auto_fista, {}),
+}
 # One entry for each type of state.
-DISTINCT = TRAINING
+DISTINCT = TRAINING | CONVEX
 METHODS = DISTINCT | {
+    "fista_prox": Method(nag.fista, {"learning_rate": 0.1, "strong_convexity": 0.5}, PENALIZED),
+    "pogm_prox": Method(nag.pogm, {"learning_rate": 0.1}, PENALIZED | {"num_steps": 5}),
+    "auto_fista_prox": Method(nag.auto_fista, {}, PENALIZED),
     "nesterov_scheduled": Method(
         nag.nesterov,
         {"learning_rate": 0.1, "weight_decay": 0.01},

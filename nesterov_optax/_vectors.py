@@ -1,0 +1,76 @@
+"""Trees as real vectors.
+
+Unlike `optax.tree`, these keep each leaf's dtype under strict promotion, and never flatten a leaf,
+which an Explicit mesh would refuse.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._trees import Scalar, Tree, cast, scalar_dtype
+
+
+def combine(*terms: tuple[Scalar, Tree]) -> Tree:
+    """The sum of `weight * tree` over the terms."""
+    weights, trees = zip(*terms, strict=True)
+
+    def add(*leaves: jax.Array) -> jax.Array:
+        products = (cast(w, leaf.dtype) * leaf for w, leaf in zip(weights, leaves, strict=True))
+        return functools.reduce(jnp.add, products)
+
+    return jax.tree.map(add, *trees)
+
+
+def dot(a: Tree, b: Tree) -> jax.Array:
+    """The real inner product."""
+    dtype = scalar_dtype(a)
+    products = jax.tree.map(lambda x, y: jnp.sum((x * jnp.conj(y)).real).astype(dtype), a, b)
+    return jax.tree.reduce(jnp.add, products, jnp.zeros((), dtype))
+
+
+def largest(tree: Tree) -> jax.Array:
+    """The largest modulus of an entry, or infinity if one is NaN."""
+    dtype = scalar_dtype(tree)
+
+    def of_leaf(x: jax.Array) -> jax.Array:
+        # A vectorized maximum may drop a NaN.
+        return jnp.max(jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)), initial=0).astype(dtype)
+
+    return jax.tree.reduce(jnp.maximum, jax.tree.map(of_leaf, tree), jnp.zeros((), dtype))
+
+
+def root(squares: jax.Array) -> jax.Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def ratio(above: Scalar, below: jax.Array, otherwise: Scalar) -> jax.Array:
+    """`above / below` where `below` is positive."""
+    return jnp.where(below > 0, above / jnp.where(below > 0, below, 1), otherwise)
+
+
+def first_that_holds(*cases: tuple[jax.Array, Scalar], otherwise: jax.Array) -> jax.Array:
+    """`jnp.select` with each condition beside its value, and without its reduction."""
+    for condition, value in reversed(cases):
+        otherwise = jnp.where(condition, value, otherwise)
+    return otherwise
+
+
+def normalized(tree: Tree) -> tuple[Tree, jax.Array]:
+    """`tree` in a unit near its largest entry, so that squares stay in range, and that unit."""
+    top = jax.lax.stop_gradient(largest(tree))
+    unit = jnp.where(top > 0, jnp.clip(top, *safe_range(tree)), 1)
+    return combine((1 / unit, tree)), unit
+
+
+def norm(tree: Tree) -> jax.Array:
+    """The Euclidean norm."""
+    scaled, unit = normalized(tree)
+    return unit * root(dot(scaled, scaled))
+
+
+def safe_range(tree: Tree) -> tuple[float, float]:
+    """Bounds on a scalar whose reciprocal must be finite and normal too."""
+    return (1e-36, 1e36) if scalar_dtype(tree).itemsize == 4 else (1e-300, 1e300)

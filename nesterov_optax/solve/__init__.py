@@ -1,0 +1,1 @@
+"""`minimize`: the loop, the stopping rule and implicit derivatives."""

@@ -1,0 +1,47 @@
+"""A tqdm bar that a compiled solve drives."""
+
+from typing import Any
+
+import jax
+
+from nesterov_optax.solve.loop import RUNNING, Run
+
+
+class ProgressBar:
+    """Opens at a solve's first check and closes at its last, each time the program runs."""
+
+    def __init__(self) -> None:
+        try:
+            from tqdm.auto import tqdm
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError("`progress=True` needs tqdm: pip install tqdm") from error
+        self._open = tqdm
+        self._bar: Any = None
+
+    def report(self, max_steps: Any, run: Run) -> None:
+        # Under `vmap`, one bar follows all the lanes.
+        summary = (run.steps, run.best_reading.residual, run.status == RUNNING)
+        jax.debug.callback(self._show, max_steps, *_slowest(*jax.lax.stop_gradient(summary)))
+
+    def _show(self, max_steps: Any, steps: Any, residual: Any, running: Any) -> None:
+        if self._bar is None:
+            self._bar = self._open(total=int(max_steps), desc="minimize", unit="step")
+        self._bar.set_postfix(residual=f"{float(residual):.1e}", refresh=False)
+        self._bar.update(int(steps) - self._bar.n)
+        if not running:
+            self._bar.total = self._bar.n
+            self._bar.close()
+            self._bar = None
+
+
+@jax.custom_batching.custom_vmap
+def _slowest(*summary: jax.Array) -> tuple[jax.Array, ...]:
+    return summary
+
+
+@_slowest.def_vmap
+def _slowest_of_lanes(size: int, batched: list[bool], *summary: jax.Array) -> tuple[Any, Any]:
+    reduced = (
+        x.max(0) if is_batched else x for x, is_batched in zip(summary, batched, strict=True)
+    )
+    return _slowest(*reduced), (False,) * len(summary)
