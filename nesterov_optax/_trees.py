@@ -81,6 +81,11 @@ def widened(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf.dtype)), tree)
 
 
+def copied(tree: Tree) -> Tree:
+    """A tree that shares no buffer with `tree`, so that both can be donated."""
+    return jax.tree.map(jnp.copy, tree)
+
+
 def zeros(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Zeros with the sharding of `leaf`, which `zeros_like` loses under `jit`."""
     return jnp.where(False, leaf, 0).astype(dtype)

@@ -8,7 +8,7 @@ out of range cannot raise, and gives NaN.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -177,6 +177,10 @@ def custom(
     if not isinstance(args, tuple):
         raise TypeError(f"`args` must be a tuple, such as (strength,), got {type(args).__name__}.")
     return Custom(args, apply, value)
+
+
+class HasProx(NamedTuple):
+    """Marks a state whose method has a prox. It holds nothing."""
 
 
 def checked(prox: Any, name: str = "`prox`") -> Prox | None:

@@ -1,7 +1,7 @@
 """What the convex methods share: their checks, their accessors and Nesterov's sequence."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,12 @@ from nesterov_optax._trees import (
     check_state,
     checked_gradients,
     checked_params,
+    copied,
     float_arrays,
     widened,
 )
 from nesterov_optax.points import Request
-from nesterov_optax.prox import Prox, checked
-
-
-class HasProx(NamedTuple):
-    """Marks a state whose method has a prox. It holds nothing."""
+from nesterov_optax.prox import HasProx, Prox, checked
 
 
 class ConvexState(Protocol):
@@ -59,11 +56,6 @@ def next_in_sequence(t: jax.Array, factor: Scalar = 4.0) -> jax.Array:
 
 def proximal(prox: Prox | None, params: Tree, step: Scalar) -> Tree:
     return params if prox is None else prox.apply(params, step)
-
-
-def copied(tree: Tree) -> Tree:
-    """A tree that shares no buffer with `tree`, so that both can be donated."""
-    return jax.tree.map(jnp.copy, tree)
 
 
 def transformation(

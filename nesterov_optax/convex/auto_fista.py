@@ -4,48 +4,19 @@ docs/auto-fista.md derives the step, and proves what the safeguard guarantees.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, epsilon, scalar_dtype, zeros
-from nesterov_optax._vectors import combine, dot, first_that_holds, largest, ratio, root, safe_range
-from nesterov_optax.convex import _common, _safeguard
-from nesterov_optax.points import Request
+from nesterov_optax._trees import Tree, epsilon
+from nesterov_optax._vectors import combine, dot, largest, ratio, root, safe_range
+from nesterov_optax.convex import _common, _safeguard, _secant
+from nesterov_optax.convex._auto_state import AutoFistaState, start
 from nesterov_optax.prox import Prox
 
 _FIRST_MOVE = 2**-13  # relative to the parameters
-# The reach τ says where the minimum lies along the last move, in lengths of that move.
-_TOO_LONG = 1e-3  # below this, the secant spans too much to be trusted
-_AIM = 0.7  # a slight overshoot: interpolating damps the anchor's error, extrapolating may not
-_TOO_SHORT = 10.0  # above this, sliding would extrapolate too far
-_DESCENDS = 2.0  # from this up, convexity proves that a plain step lowered the objective
-_RETRIES = 3  # of one direction at other lengths, each within a factor of 100 of the last
 _ATTEMPTS = 3  # at finding a finite gradient without a step: the anchor, then the refuge twice
-
-
-class AutoFistaState(NamedTuple):
-    iterate: Tree
-    anchor: Tree  # where the move to `params` began
-    anchor_gradient: Tree
-    anchor_is_measured: jax.Array  # false if its gradient is interpolated
-    probing: jax.Array  # whether `params` ends a move; otherwise it is to become the anchor
-    retries: jax.Array  # moves in a row that were tried again at another length
-    failures: jax.Array  # would-be anchors in a row that were not finite
-    step_size: jax.Array  # s, or 0 before the first gradient
-    move_length: jax.Array  # the unit of all inner products, which keeps them in range
-    move_descent: jax.Array  # −s times the objective's slope along the move
-    move_inertia: jax.Array  # the length of the move's momentum term
-    safeguard: _safeguard.Safeguard
-    has_prox: _common.HasProx | None
-
-    def layout(self) -> Tree:
-        return self.iterate
-
-    def locate(self, params: Tree, request: Request) -> Tree:
-        return _common.locate(self, params, request)
 
 
 def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtraArgs:
@@ -66,8 +37,8 @@ def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtra
 
     Returns:
         A transformation whose state holds four vectors. Its `update` needs `params`, and also
-        takes `value=f(params)`. Pass that if f is undefined somewhere but its gradient is finite
-        there, as with a logarithm.
+        takes `value=f(params)`. Pass that if you have it: it shows overshoots that gradients hide,
+        as on separable logistic data, or where a logarithm's argument has turned negative.
 
     Examples:
         >>> opt = nag.auto_fista(prox=nag.prox.l1(1.0))
@@ -78,92 +49,7 @@ def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtra
         >>> print(f"{nag.eval_params(state, params):.4f}")
         2.0000
     """
-    return _common.transformation(AutoFistaState, prox, _start, functools.partial(_step, prox))
-
-
-def _start(params: Tree, has_prox: _common.HasProx | None) -> AutoFistaState:
-    dtype = scalar_dtype(params)
-    return AutoFistaState(
-        iterate=params,
-        anchor=_common.copied(params),
-        anchor_gradient=jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), params),
-        anchor_is_measured=jnp.zeros((), bool),
-        probing=jnp.zeros((), bool),
-        retries=jnp.zeros((), jnp.int32),
-        failures=jnp.zeros((), jnp.int32),
-        step_size=jnp.zeros((), dtype),
-        move_length=jnp.ones((), dtype),
-        move_descent=jnp.zeros((), dtype),
-        move_inertia=jnp.zeros((), dtype),
-        safeguard=_safeguard.start(_common.copied(params)),
-        has_prox=has_prox,
-    )
-
-
-class _Secant(NamedTuple):
-    """What the new gradient shows about the last move. Products are in units of its length."""
-
-    move: Tree  # d
-    change: Tree  # Δg
-    moved: jax.Array
-    surprising: jax.Array  # whether s‖Δg‖ > ‖d‖
-    curvature: jax.Array  # s⟨d, Δg⟩
-    reach: jax.Array  # τ
-    residual: jax.Array  # a bound on the norm of a subgradient of f + h at y
-
-
-def _secant(gradient: Tree, y: Tree, state: AutoFistaState) -> _Secant:
-    s, unit = state.step_size, state.move_length
-    move = optax.tree.sub(y, state.anchor)
-    change = optax.tree.sub(gradient, state.anchor_gradient)
-    direction, bend = combine((1 / unit, move)), combine((s / unit, change))
-    squared, curvature = dot(direction, direction), dot(direction, bend)
-    mismatch = optax.tree.sub(bend, direction)
-    unexplained = dot(mismatch, mismatch)
-    return _Secant(
-        move,
-        change,
-        moved=squared > 0,
-        surprising=unexplained + 2 * curvature > 2 * squared,
-        curvature=curvature,
-        reach=ratio(state.move_descent, curvature, jnp.inf),
-        residual=ratio((root(unexplained) + state.move_inertia) * unit, s, jnp.inf),
-    )
-
-
-class _Verdict(NamedTuple):
-    accepted: jax.Array  # y becomes the anchor, or slides to it
-    retried: jax.Array  # the same move is made again, at a better length
-    growth: jax.Array  # the factor on the step size
-
-
-def _judge(state: AutoFistaState, secant: _Secant, finite: jax.Array, ample: jax.Array) -> _Verdict:
-    """`ample` says that the step is already so large that not moving means being at a solution."""
-    reach, measured, safe = secant.reach, state.anchor_is_measured, state.safeguard.safe_steps > 0
-    too_long = ~(reach >= jnp.where(safe, _DESCENDS, _TOO_LONG))
-    too_short = reach > _TOO_SHORT
-    # Starting afresh would lose the conjugate direction, which a gap in the spectrum makes dear.
-    may_retry = finite & ~safe & jnp.isfinite(reach) & (state.retries < _RETRIES)
-    retried = state.probing & may_retry & (too_long | (too_short & ~measured))
-    accepted = finite & ~retried & ~(state.probing & too_long)
-
-    aim = jnp.where(safe, 2 * _DESCENDS, _AIM)
-    ideal = jnp.clip(jnp.nan_to_num(reach), 0, 1e3) / aim
-    # From an interpolated anchor, the fault may lie with its gradient rather than with the step.
-    shortened = jnp.clip(ideal, jnp.where(measured, 0.1, 0.3), 0.5)
-    lengthened = jnp.where(safe, _TOO_SHORT / aim, _TOO_SHORT)
-    growth = first_that_holds(
-        (~state.probing, 1.0),
-        (~finite, 0.1),
-        (retried, jnp.clip(ideal, 0.01, 100)),
-        (too_long, shortened),
-        (too_short & secant.surprising & ~measured, 0.5),  # the move before this was too long
-        (too_short & ~secant.moved & ample, 1.0),
-        (too_short, lengthened),
-        # The reach varies much from step to step, so the step follows it slowly.
-        otherwise=jnp.sqrt(jnp.sqrt(jnp.clip(ideal, 0.5, 2))),
-    )
-    return _Verdict(accepted, retried, growth)
+    return _common.transformation(AutoFistaState, prox, start, functools.partial(_step, prox))
 
 
 def _step(
@@ -172,15 +58,18 @@ def _step(
     size, steepness = largest(y), largest(gradient)
     finite = jnp.isfinite(size) & jnp.isfinite(steepness) & _is_finite(value)
     y, gradient = optax.tree.where(finite, (y, gradient), (state.anchor, state.anchor_gradient))
-    secant = _secant(gradient, y, state)
+    secant = _secant.secant_of(gradient, y, state)
     ample = (steepness == 0) | (state.step_size * steepness * epsilon(size.dtype) >= size)
-    accepted, retried, growth = _judge(state, secant, finite, ample)
+    fit = _secant.fit_values(state, secant, gradient, value, finite, size)
+    accepted, retried, growth = _secant.judge(state, secant, finite, fit.misfit, ample)
 
     informative = accepted & state.probing & secant.moved
-    curved = informative & (secant.reach <= _TOO_SHORT)
+    curved = informative & (secant.reach <= _secant.TOO_SHORT)
     residual = jnp.where(informative, secant.residual, jnp.inf)
     safeguard, strayed = _safeguard.observe(state.safeguard, y, size, residual, accepted, curved)
-    accelerating = curved & (state.safeguard.safe_steps == 0) & (safeguard.safe_steps == 0)
+    accelerating = (
+        curved & ~fit.misfit & (state.safeguard.safe_steps == 0) & (safeguard.safe_steps == 0)
+    )
 
     # Slide to the minimum along the move. On a quadratic, the gradient there is exact.
     slide = jnp.where(accelerating, secant.reach - 1, 0)
@@ -228,6 +117,8 @@ def _step(
         iterate=combine((poison, iterate)),
         anchor=anchor,
         anchor_gradient=anchor_gradient,
+        anchor_value=jnp.where(accepted, fit.value_at(slide), state.anchor_value),
+        value_scale=jnp.maximum(state.value_scale, jnp.abs(fit.value)),
         anchor_is_measured=probing & jnp.where(accepted, ~accelerating, state.anchor_is_measured),
         probing=probing,
         retries=jnp.where(accepted, 0, state.retries + retried.astype(jnp.int32)),

@@ -11,13 +11,13 @@ from nesterov_optax._trees import Scalar, Tree, scalar_dtype
 from nesterov_optax._vectors import combine, dot, normalized
 from nesterov_optax.convex import _common
 from nesterov_optax.points import Request
-from nesterov_optax.prox import Prox
+from nesterov_optax.prox import HasProx, Prox
 
 
 class FistaState(NamedTuple):
     iterate: Tree
     fista_sequence: jax.Array  # t
-    has_prox: _common.HasProx | None
+    has_prox: HasProx | None
 
     def layout(self) -> Tree:
         return self.iterate
@@ -78,7 +78,7 @@ def fista(
                 " s ≤ 1/L make it at most 1. Lower one of them."
             )
 
-    def start(params: Tree, has_prox: _common.HasProx | None) -> FistaState:
+    def start(params: Tree, has_prox: HasProx | None) -> FistaState:
         return FistaState(params, jnp.ones((), scalar_dtype(params)), has_prox)
 
     def step(gradient: Tree, y: Tree, state: FistaState, value: Any) -> tuple[Tree, FistaState]:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._hyperparameters import is_traced, whole_number
-from nesterov_optax._trees import Scalar, Tree, cast, scalar_dtype, zeros
+from nesterov_optax._trees import Scalar, Tree, cast, copied, scalar_dtype, zeros
 from nesterov_optax._vectors import combine, dot, normalized
 from nesterov_optax.convex import _common
 from nesterov_optax.points import Request
-from nesterov_optax.prox import Prox
+from nesterov_optax.prox import HasProx, Prox
 
 
 class PogmState(NamedTuple):
@@ -20,7 +20,7 @@ class PogmState(NamedTuple):
     descended: Tree  # u
     subgradient: Tree  # (z − y)/ζ, a subgradient of h at y
     pogm_sequence: jax.Array  # t
-    has_prox: _common.HasProx | None
+    has_prox: HasProx | None
 
     def layout(self) -> Tree:
         return self.iterate
@@ -62,10 +62,10 @@ def pogm(
     if num_steps is not None and not is_traced(num_steps):
         num_steps = whole_number("num_steps", num_steps, 1)
 
-    def start(params: Tree, has_prox: _common.HasProx | None) -> PogmState:
+    def start(params: Tree, has_prox: HasProx | None) -> PogmState:
         subgradient = jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), params)
         count, t = jnp.zeros((), jnp.int32), jnp.ones((), scalar_dtype(params))
-        return PogmState(count, params, _common.copied(params), subgradient, t, has_prox)
+        return PogmState(count, params, copied(params), subgradient, t, has_prox)
 
     def step(gradient: Tree, y: Tree, state: PogmState, value: Any) -> tuple[Tree, PogmState]:
         count, t = optax.safe_increment(state.count), state.pogm_sequence

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from nesterov_optax._tracing import opened
 from nesterov_optax._trees import Tree, is_complex, scalar_dtype
 from nesterov_optax._vectors import combine, dot, norm, normalized, ratio
 from nesterov_optax.convex._common import proximal
@@ -15,8 +16,7 @@ from nesterov_optax.prox import Prox
 from nesterov_optax.solve.residual import precision
 
 Linear: TypeAlias = Callable[[Tree], Tree]
-# An explicit function of the point, the step and the arrays that it had closed over.
-Opened: TypeAlias = Callable[[Tree, Any, list[Any]], Any]
+Opened: TypeAlias = Callable[..., Any]  # its last argument holds the arrays that it closed over
 
 _MAX_ITERATIONS = 20_000
 _UNSOLVED = 0.03  # a relative residual that rounding cannot explain
@@ -37,21 +37,9 @@ def differentiable(
         return jax.tree.map(lambda x: (x.real, x.imag) if is_complex(x.dtype) else x, point)
 
     point, step = split(jax.lax.stop_gradient(solution)), jnp.ones((), scalar_dtype(solution))
-    fun, fun_arrays = _opened(lambda x, _: objective(join(x)), point, step)
-    apply, prox_arrays = _opened(lambda x, t: split(proximal(prox, join(x), t)), point, step)
+    fun, fun_arrays = opened(lambda x: objective(join(x)), point)
+    apply, prox_arrays = opened(lambda x, t: split(proximal(prox, join(x), t)), point, step)
     return join(_fixed_point(fun, apply, point, fun_arrays, prox_arrays))
-
-
-def _opened(function: Callable[[Tree, Any], Any], x: Tree, t: Any) -> tuple[Opened, list[Any]]:
-    """Makes closed-over arrays explicit. `jax.closure_convert` would leave out the integers."""
-    traced, shape = jax.make_jaxpr(function, return_shape=True)(x, t)
-    program, structure = traced.jaxpr, jax.tree.structure(shape)
-
-    def opened(x: Tree, t: Any, arrays: list[Any]) -> Any:
-        outputs = jax.core.eval_jaxpr(program, arrays, *jax.tree.leaves((x, t)))
-        return jax.tree.unflatten(structure, outputs)
-
-    return opened, list(traced.consts)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -68,12 +56,12 @@ def _fixed_point_jvp(fun: Opened, apply: Opened, primals: Any, tangents: Any) ->
     """
     (_, fun_arrays, prox_arrays), (_, fun_changes, prox_changes) = primals, tangents
     x = _fixed_point(fun, apply, *primals)  # so that higher derivatives see x move
-    gradient_of = functools.partial(jax.grad(fun), t=jnp.ones((), scalar_dtype(x)))
-    gradient, hessian = jax.linearize(lambda x: gradient_of(x, arrays=fun_arrays), x)
+    gradient_of = jax.grad(fun)
+    gradient, hessian = jax.linearize(lambda x: gradient_of(x, fun_arrays), x)
     t = jax.lax.stop_gradient(_natural_step(hessian, x))
 
     def stepped(fun_arrays: Any, prox_arrays: Any) -> Tree:
-        return apply(combine((1, x), (-t, gradient_of(x, arrays=fun_arrays))), t, prox_arrays)
+        return apply(combine((1, x), (-t, gradient_of(x, fun_arrays))), t, prox_arrays)
 
     _, push = jax.jvp(stepped, (fun_arrays, prox_arrays), (fun_changes, prox_changes))
     _, free = jax.linearize(lambda z: apply(z, t, prox_arrays), combine((1, x), (-t, gradient)))

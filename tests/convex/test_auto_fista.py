@@ -6,11 +6,13 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse.linalg
+import sklearn.datasets
+import sklearn.preprocessing
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
 from nesterov_optax import prox
-from nesterov_optax.convex import auto_fista as module
+from nesterov_optax.convex import _safeguard, _secant
 from tests import problems
 
 
@@ -64,6 +66,18 @@ def test_it_comes_back_from_outside_the_domain():
     assert_allclose(states.iterate[-1], 0.1, rtol=1e-5)
 
 
+def test_values_keep_it_steady_on_nearly_separable_data(x64):
+    features, labels = sklearn.datasets.load_wine(return_X_y=True)
+    features = sklearn.preprocessing.scale(features)
+
+    def fun(w):
+        losses = optax.softmax_cross_entropy_with_integer_labels(features @ w, labels)
+        return losses.mean() + 5e-5 * jnp.sum(w**2)
+
+    _, states = history(fun, np.zeros((13, 3)), 150)
+    assert np.abs(jax.grad(fun)(states.iterate[-1])).max() < 1e-7
+
+
 def test_with_no_finite_point_it_gives_nan():
     assert np.isnan(history(jnp.log, -1.0, 5)[1].iterate[-1])
 
@@ -99,7 +113,7 @@ def test_the_safeguards_premises(draw, x64):
 
 def test_the_safeguard_rescues_a_broken_acceleration(monkeypatch, x64):
     """With a reach of twice the truth, fast steps slide across the valley and gain nothing."""
-    honest = module._secant
+    honest = _secant.secant_of
 
     def doubled(gradient, y, state):
         secant = honest(gradient, y, state)
@@ -108,7 +122,7 @@ def test_the_safeguard_rescues_a_broken_acceleration(monkeypatch, x64):
     def error():
         return np.abs(history(lambda x: x**2 / 2, 1.0, 3000)[1].anchor[-10:]).max()
 
-    monkeypatch.setattr(module, "_secant", doubled)
+    monkeypatch.setattr(_secant, "secant_of", doubled)
     assert error() < 1e-6
-    monkeypatch.setattr(module._safeguard, "_FIRST_PATIENCE", 10**6)
+    monkeypatch.setattr(_safeguard, "_FIRST_PATIENCE", 10**6)
     assert error() > 1e-2

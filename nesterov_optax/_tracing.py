@@ -1,0 +1,74 @@
+"""Control over what JAX traces and XLA schedules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._hyperparameters import is_traced
+from nesterov_optax._trees import Tree
+
+
+def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """Returns `function` with a last argument for the arrays that it closed over, and those arrays.
+
+    `jax.closure_convert` would leave out the integers, which a custom derivative then leaks.
+    """
+    traced, shape = jax.make_jaxpr(function, return_shape=True)(*examples)
+    program, structure = traced.jaxpr, jax.tree.structure(shape)
+
+    def explicit(*arguments: Any) -> Any:
+        outputs = jax.core.eval_jaxpr(program, arguments[-1], *jax.tree.leaves(arguments[:-1]))
+        return jax.tree.unflatten(structure, outputs)
+
+    return explicit, list(traced.consts)
+
+
+def run_if(
+    condition: jax.Array, change: Callable[[Tree], Tree], tree: Tree
+) -> tuple[Tree, jax.Array]:
+    """Returns `change(tree)` if `condition` holds, or else `tree`, and a token for `after`.
+
+    Unlike `lax.cond`, it copies nothing when the condition is false.
+    """
+    if not is_traced(condition):
+        return change(tree) if condition else tree, jnp.ones((), bool)
+    explicit, arrays = opened(change, tree)
+    return _run_if(explicit, condition, tree, arrays)
+
+
+def after(token: jax.Array, tree: Tree) -> Tree:
+    """Delays all work on `tree` until `run_if` is done with the buffers that it would overwrite."""
+    return jax.tree.map(lambda leaf: jnp.where(token, leaf, 0), tree)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run_if(
+    change: Callable[..., Tree], condition: jax.Array, tree: Tree, arrays: list[Any]
+) -> tuple[Tree, jax.Array]:
+    def turn(carry: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
+        pending, tree = carry
+        return ~pending, change(tree, [_pinned(array, pending) for array in arrays])
+
+    pending, tree = jax.lax.while_loop(lambda carry: carry[0], turn, (condition, tree))
+    return tree, ~pending
+
+
+def _pinned(array: jax.Array, pending: jax.Array) -> jax.Array:
+    """Keeps XLA from hoisting work on `array` out of a loop that seldom turns."""
+    pinned: jax.Array = jax.lax.optimization_barrier((array, pending))[0]
+    # Under `shard_map`, the barrier would turn a value that replicas share into one that varies.
+    return pinned if jax.typeof(pinned) == jax.typeof(array) else array
+
+
+@_run_if.defjvp
+def _run_if_jvp(change: Callable[..., Tree], primals: Any, tangents: Any) -> Any:
+    """Through `lax.cond`, because a while loop has no reverse mode."""
+
+    def branch(condition: jax.Array, tree: Tree, arrays: list[Any]) -> tuple[Tree, jax.Array]:
+        changed = jax.lax.cond(condition, change, lambda tree, _: tree, tree, arrays)
+        return changed, condition | True
+
+    return jax.jvp(branch, primals, tangents)

@@ -1,0 +1,121 @@
+"""What `auto_fista` learns from its last move, and whether it keeps that move."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nesterov_optax._trees import Scalar, Tree, epsilon
+from nesterov_optax._vectors import combine, dot, first_that_holds, ratio, root
+from nesterov_optax.convex._auto_state import AutoFistaState
+
+# The reach τ says where the minimum lies along the last move, in lengths of that move.
+_TOO_LONG = 1e-3  # below this, the secant spans too much to be trusted
+_AIM = 0.7  # a slight overshoot: interpolating damps the anchor's error, extrapolating may not
+TOO_SHORT = 10.0  # above this, sliding would extrapolate too far
+_DESCENDS = 2.0  # from this up, convexity proves that a plain step lowered the objective
+_RETRIES = 3  # of one direction at other lengths, each within a factor of 100 of the last
+
+
+class Secant(NamedTuple):
+    """What the new gradient shows about the last move. Products are in units of its length."""
+
+    move: Tree  # d
+    change: Tree  # Δg
+    moved: jax.Array
+    surprising: jax.Array  # whether s‖Δg‖ > ‖d‖
+    curvature: jax.Array  # s⟨d, Δg⟩
+    reach: jax.Array  # τ
+    residual: jax.Array  # a bound on the norm of a subgradient of f + h at y
+
+
+def secant_of(gradient: Tree, y: Tree, state: AutoFistaState) -> Secant:
+    s, unit = state.step_size, state.move_length
+    move = optax.tree.sub(y, state.anchor)
+    change = optax.tree.sub(gradient, state.anchor_gradient)
+    direction, bend = combine((1 / unit, move)), combine((s / unit, change))
+    squared, curvature = dot(direction, direction), dot(direction, bend)
+    mismatch = optax.tree.sub(bend, direction)
+    unexplained = dot(mismatch, mismatch)
+    return Secant(
+        move,
+        change,
+        moved=squared > 0,
+        surprising=unexplained + 2 * curvature > 2 * squared,
+        curvature=curvature,
+        reach=ratio(state.move_descent, curvature, jnp.inf),
+        residual=ratio((root(unexplained) + state.move_inertia) * unit, s, jnp.inf),
+    )
+
+
+class Fit(NamedTuple):
+    """The parabola along the move that has the value and slope of f at y."""
+
+    value: jax.Array
+    slope: jax.Array
+    curvature: jax.Array
+    misfit: jax.Array  # whether it misses the anchor's value by much more than the move gains
+
+    def value_at(self, moves_past_y: Scalar) -> jax.Array:
+        return self.value + moves_past_y * (self.slope + moves_past_y * self.curvature / 2)
+
+
+def fit_values(
+    state: AutoFistaState,
+    secant: Secant,
+    gradient: Tree,
+    value: Any,
+    finite: jax.Array,
+    size: jax.Array,
+) -> Fit:
+    """A saturating gradient, such as the logistic loss's, hides an overshoot from the secant."""
+    zero, unit = jnp.zeros_like(size), state.move_length
+    if value is None:
+        return Fit(zero, zero, zero, jnp.zeros((), bool))
+    to_values = unit * ratio(unit, state.step_size, 0.0)
+    value = jnp.where(finite, jnp.asarray(value).astype(size.dtype), 0)
+    fit = Fit(value, dot(gradient, secant.move), secant.curvature * to_values, finite)
+    gain = state.move_descent * to_values * jnp.minimum(secant.reach, 1)
+    allowed = 3 * gain + 100 * epsilon(size.dtype) * state.value_scale
+    # Over a short move f is as good as quadratic, and a misfit would be rounding.
+    judged = state.probing & (state.safeguard.safe_steps == 0) & (unit > 1e-3 * size)
+    return fit._replace(misfit=judged & (jnp.abs(fit.value_at(-1) - state.anchor_value) > allowed))
+
+
+class Verdict(NamedTuple):
+    accepted: jax.Array  # y becomes the anchor, or slides to it
+    retried: jax.Array  # the same move is made again, at a better length
+    growth: jax.Array  # the factor on the step size
+
+
+def judge(
+    state: AutoFistaState, secant: Secant, finite: jax.Array, misfit: jax.Array, ample: jax.Array
+) -> Verdict:
+    """`ample` says that the step is already so large that not moving means being at a solution."""
+    reach, measured, safe = secant.reach, state.anchor_is_measured, state.safeguard.safe_steps > 0
+    too_long = ~(reach >= jnp.where(safe, _DESCENDS, _TOO_LONG))
+    too_short = reach > TOO_SHORT
+    # Starting afresh would lose the conjugate direction, which a gap in the spectrum makes dear.
+    may_retry = finite & ~safe & jnp.isfinite(reach) & (state.retries < _RETRIES)
+    retried = state.probing & may_retry & (too_long | (too_short & ~measured))
+    too_long |= misfit & (reach < 0.5)  # by the secant, y is then higher than the anchor
+    accepted = finite & ~retried & ~(state.probing & too_long)
+
+    aim = jnp.where(safe, 2 * _DESCENDS, _AIM)
+    ideal = jnp.clip(jnp.nan_to_num(reach), 0, 1e3) / aim
+    # From an interpolated anchor, the fault may lie with its gradient rather than with the step.
+    shortened = jnp.clip(ideal, jnp.where(measured, 0.1, 0.3), 0.5)
+    lengthened = jnp.where(safe, TOO_SHORT / aim, TOO_SHORT)
+    growth = first_that_holds(
+        (~state.probing, 1.0),
+        (~finite, 0.1),
+        (retried, jnp.clip(ideal, 0.01, 100)),
+        (too_long, shortened),
+        (too_short & secant.surprising & ~measured, 0.5),  # the move before this was too long
+        (too_short & ~secant.moved & ample, 1.0),
+        (too_short, lengthened),
+        # The reach varies much from step to step, so the step follows it slowly.
+        otherwise=jnp.sqrt(jnp.sqrt(jnp.clip(ideal, 0.5, 2))),
+    )
+    return Verdict(accepted, retried, growth)
