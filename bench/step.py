@@ -28,6 +28,14 @@ def nbytes(arrays: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
 
 
+def step_of(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
+    def step(params: Any, state: Any, gradients: Any) -> Any:
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
 class Stepper:
     """A compiled step, with the parameters and state that it carries from call to call."""
 
@@ -40,12 +48,8 @@ class Stepper:
 
     @classmethod
     def of(cls, optimizer: optax.GradientTransformation, gradients: Any, repeats: int) -> "Stepper":
-        def step(params: Any, state: Any, gradients: Any) -> Any:
-            updates, state = optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state
-
         params = jax.tree.map(jnp.ones_like, gradients)
-        return cls(step, params, optimizer.init(params), gradients, repeats)
+        return cls(step_of(optimizer), params, optimizer.init(params), gradients, repeats)
 
     def compile(self) -> Any:
         """Traces and compiles afresh: JAX's caches are keyed on the function."""

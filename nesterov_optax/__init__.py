@@ -5,6 +5,7 @@ from nesterov_optax.convex.auto_fista import auto_fista
 from nesterov_optax.convex.fista import fista
 from nesterov_optax.convex.pogm import pogm
 from nesterov_optax.momentum import heavy_ball, nesterov, sgd
+from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
 from nesterov_optax.solve.result import ConvergenceError, Result, Status
@@ -13,6 +14,7 @@ __all__ = [
     "ConvergenceError",
     "Result",
     "Status",
+    "accelerate",
     "auto_fista",
     "eval_params",
     "fista",

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import optax
 import pytest
 
 import nesterov_optax as nag
@@ -27,17 +28,20 @@ TRAINING = {
     "nesterov_displacement": Method(nag.nesterov, MOMENTUM, DISPLACEMENT),
 }
 PENALIZED = {"prox": nag.prox.elastic_net(0.0, 0.5)}
+OUTER = {"learning_rate": 0.5, "momentum": 0.75}
+AROUND_SGD = {"inner": optax.sgd(0.1), "period": 2}
 CONVEX = {
     "fista": Method(nag.fista, {"learning_rate": 0.1}),
     "pogm": Method(nag.pogm, {"learning_rate": 0.1}),
     "auto_fista": Method(nag.auto_fista, {}),
 }
 # One entry for each type of state.
-DISTINCT = TRAINING | CONVEX
+DISTINCT = TRAINING | CONVEX | {"accelerate": Method(nag.accelerate, OUTER, AROUND_SGD)}
 METHODS = DISTINCT | {
     "fista_prox": Method(nag.fista, {"learning_rate": 0.1, "strong_convexity": 0.5}, PENALIZED),
     "pogm_prox": Method(nag.pogm, {"learning_rate": 0.1}, PENALIZED | {"num_steps": 5}),
     "auto_fista_prox": Method(nag.auto_fista, {}, PENALIZED),
+    "accelerate_nesterov": Method(nag.accelerate, OUTER, {"inner": nag.nesterov(0.1), "period": 3}),
     "nesterov_scheduled": Method(
         nag.nesterov,
         {"learning_rate": 0.1, "weight_decay": 0.01},

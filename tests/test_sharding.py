@@ -1,65 +1,60 @@
-"""Parameters sharded over eight CPU devices."""
+"""Eight CPU devices, in one process and in two."""
 
-import re
+import shutil
+import subprocess
+import sys
 
-import chex
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType
 
-import nesterov_optax as nag
-from tests.methods import METHODS, TRAINING, each
-from tests.support import run, stepper
+from tests import devices
+from tests.methods import DISTINCT, METHODS, TRAINING, each
+from tests.support import ROOT
 
-COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
-SPECS = {"w": P("rows", "columns"), "b": P("rows")}
-
-
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def mesh(request):
-    return jax.make_mesh(
-        (4, 2), ("rows", "columns"), (request.param,) * 2, devices=jax.devices("cpu")
-    )
-
-
-def start():
-    return {"w": jnp.linspace(-2, 3, 48).reshape(8, 6), "b": jnp.linspace(1, 2, 8)}
-
-
-def sharded(mesh):
-    return jax.device_put(start(), {k: NamedSharding(mesh, spec) for k, spec in SPECS.items()})
-
-
-def loss(params):
-    return sum(jnp.sum(jnp.logaddexp(x, -x) + x**2 / 4) for x in params.values())
-
-
-def assert_sharded_like(state, params):
-    by_shape = {leaf.shape: leaf.sharding for leaf in params.values()}
-    for leaf in jax.tree.leaves(state):
-        assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(by_shape[leaf.shape], leaf.ndim)
+axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 
 
 @each(METHODS)
-def test_state_stays_sharded_and_the_result_is_that_of_one_device(method, mesh):
-    optimizer = method.build()
-    expected = nag.eval_params(*run(optimizer, start(), 7, loss)[-1][::-1])
-    params = sharded(mesh)
-    with jax.set_mesh(mesh):
-        assert_sharded_like(optimizer.init(params), params)
-        assert_sharded_like(jax.jit(optimizer.init)(params), params)
-        final, state = run(optimizer, params, 7, loss)[-1]
-        iterate = nag.eval_params(state, final)
-    assert_sharded_like((state, final, iterate), params)
-    chex.assert_trees_all_close(jax.device_get(iterate), expected, rtol=1e-4, atol=1e-5)
+@axis_types
+def test_sharded_parameters(method, axis_type):
+    devices.check_sharded_parameters(method, axis_type)
 
 
-@each(TRAINING)
-def test_a_momentum_step_adds_no_collective(method, mesh):
-    optimizer, params = method.build(weight_decay=0.1), sharded(mesh)
-    with jax.set_mesh(mesh):
-        step = jax.jit(stepper(optimizer, loss)).lower(params, optimizer.init(params))
-        assert not COLLECTIVE.search(step.compile().as_text())
-        assert COLLECTIVE.search(jax.jit(loss).lower(params).compile().as_text())
+@each(TRAINING | {"accelerate": DISTINCT["accelerate"]})
+@axis_types
+def test_a_momentum_step_adds_no_collective(method, axis_type):
+    devices.check_no_collective(method, axis_type)
+
+
+@axis_types
+def test_minimize_on_sharded_data(axis_type):
+    devices.check_minimize_on_sharded_data(axis_type)
+
+
+@axis_types
+def test_diloco_under_shard_map(axis_type):
+    devices.check_diloco(axis_type)
+
+
+def test_diloco_under_vmap():
+    params = np.ones((8, 2), np.float32)
+    step = jax.jit(jax.vmap(devices.replica_step, axis_name="replica"))
+    devices.check_replicas(step, params, jax.vmap(devices.DILOCO.init)(params), devices.TARGETS)
+
+
+# A network namespace with only `lo` keeps all traffic on this machine. Gloo listens on whatever the
+# host name resolves to, so that gets a namespace too. Ending the PID namespace ends both processes.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--kill-child", "sh", "-ec"]
+LOOPBACK_ONLY = "ip link set lo up; hostname localhost"
+
+
+def test_two_processes():
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, LOOPBACK_ONLY]).returncode:
+        pytest.skip("needs `unshare`, `ip` and the right to make a network namespace")
+    both = '"$0" -m tests.devices 1 29500 & "$0" -m tests.devices 0 29500; wait $!'
+    command = [*ISOLATED, f"{LOOPBACK_ONLY}; {both}", sys.executable]
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    assert finished.stdout.count("passed") == 2

@@ -9,7 +9,7 @@ import jax
 from nesterov_optax.demo import train_command
 from nesterov_optax.demo.errors import DivergedError, UsageError
 
-_DEMO_MODULES = {"flax", "sklearn", "tqdm"}
+_DEMO_MODULES = {"flax", "orbax", "sklearn", "tqdm"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

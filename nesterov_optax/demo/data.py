@@ -1,6 +1,7 @@
 """The demo's data sets, and the order in which their examples are drawn."""
 
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Dataset(NamedTuple):
     train: Split
     test: Split
     classes: int
+    digest: str  # of the training examples as they were read
 
 
 def load(folder: Path | None = None) -> Dataset:
@@ -65,18 +67,21 @@ def from_arrays(
         standardized = (np.asarray(scaled, np.float32) - mean) / spread
         return Split(standardized[..., None], np.searchsorted(classes, labels).astype(np.int32))
 
-    return Dataset(
-        split(pixels, train_labels), split(test_images / unit, test_labels), len(classes)
-    )
+    train, test = split(pixels, train_labels), split(test_images / unit, test_labels)
+    digest = hashlib.sha256(train_images.tobytes() + train.labels.astype("<i4").tobytes())
+    return Dataset(train, test, len(classes), digest.hexdigest()[:16])
 
 
 def batch_indices(seed: int, examples: int, batch_size: int, steps: range) -> NDArray[np.int32]:
     """One row of example indices for each step. A row depends on no step before it."""
-
-    @functools.cache
-    def shuffled(epoch: int) -> NDArray[np.int64]:
-        return np.random.default_rng([seed, epoch]).permutation(examples)
-
     positions = (divmod(step, examples // batch_size) for step in steps)
-    rows = [shuffled(epoch)[batch * batch_size :][:batch_size] for epoch, batch in positions]
+    rows = [
+        _shuffled(seed, epoch, examples)[batch * batch_size :][:batch_size]
+        for epoch, batch in positions
+    ]
     return np.array(rows, np.int32)
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(examples)

@@ -1,5 +1,6 @@
 """What defines a training run, and the optimizer that it describes."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,22 +22,53 @@ OPTIMIZERS = {
     "heavy_ball": Defaults(0.05, 5e-4),
     "nesterov": Defaults(0.05, 5e-4),
     "adam": Defaults(3e-3, 0.05),
+    "nadamw": Defaults(3e-3, 0.05),
+    "accelerated_adamw": Defaults(3e-3, 0.05),
 }
+
+
+class Model(NamedTuple):
+    channels: tuple[int, ...]
+    epochs: int
+    steps_per_call: int
+
+
+# XLA's CPU back end runs a convolution inside a loop up to ten times slower than outside one.
+MODELS = {"mlp": Model((), 20, steps_per_call=50), "cnn": Model((16, 32), 8, steps_per_call=1)}
 SCHEDULES = ("cosine", "step", "constant")
 
 
+_OUTER = nag.accelerate.__kwdefaults__ or {}
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    meta_fields=("model", "optimizer", "steps", "schedule", "warmup", "batch_size", "hidden"),
+    drop_fields=("seed",),
+    data_fields=(
+        *("learning_rate", "weight_decay", "momentum", "clip_norm"),
+        *("period", "outer_learning_rate", "outer_momentum"),
+    ),
+)
 @dataclass(frozen=True)
 class Settings:
-    """Everything but the data that decides a run's result."""
+    """Everything but the data that decides a run's result.
+
+    It is a pytree, so that runs that differ only in their numbers share one compiled loop.
+    """
 
     optimizer: str
     learning_rate: float
     weight_decay: float
     steps: int
+    model: str = "mlp"
     momentum: float = 0.9
     schedule: str = "cosine"
     warmup: float = 0.05
     clip_norm: float = 5.0
+    period: int = _OUTER["period"]
+    outer_learning_rate: float = _OUTER["learning_rate"]
+    outer_momentum: float = _OUTER["momentum"]
     batch_size: int = 128
     hidden: tuple[int, ...] = (128,)
     seed: int = 0
@@ -75,6 +107,15 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformation:
             method = nag.nesterov(rate, momentum, **decay)
         case "adam":
             method = optax.adamw(rate, momentum, **decay)
+        case "nadamw":
+            method = optax.nadamw(rate, momentum, **decay)
+        case "accelerated_adamw":
+            method = nag.accelerate(
+                optax.adamw(rate, momentum, **decay),
+                period=settings.period,
+                learning_rate=settings.outer_learning_rate,
+                momentum=settings.outer_momentum,
+            )
         case unknown:
             raise ValueError(f"`optimizer` must be one of {list(OPTIMIZERS)}, got {unknown!r}.")
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), method)

@@ -11,12 +11,13 @@ import numpy as np
 
 from nesterov_optax.demo import data, flags
 from nesterov_optax.demo.errors import UsageError
-from nesterov_optax.demo.settings import OPTIMIZERS, SCHEDULES, Settings
+from nesterov_optax.demo.settings import MODELS, OPTIMIZERS, SCHEDULES, Settings
 
 NAME = "train"
 SUMMARY = "Train a flax model, and print its test loss and accuracy at the iterate."
-_EPOCHS = 20
 _MIN_STEPS = 1000
+_MAX_STEPS_UNSAVED = 500
+_OUTER_FLAGS = ("period", "outer_learning_rate", "outer_momentum")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder of MNIST-format IDX files, gzipped or not (default: scikit-learn's digits)",
     )
+    add("--model", choices=MODELS, default="mlp", help="default: %(default)s")
     add("--optimizer", choices=OPTIMIZERS, default="nesterov", help="default: %(default)s")
     add(
         "--learning-rate",
@@ -62,12 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NORM",
         help=f"the gradient's largest global norm (default: {Settings.clip_norm})",
     )
+    epochs = ", ".join(f"{name} {model.epochs}" for name, model in MODELS.items())
     length = parser.add_mutually_exclusive_group().add_argument
     length(
         "--epochs",
         type=flags.count,
         metavar="N",
-        help=f"default: {_EPOCHS}, or {_MIN_STEPS} steps if that is more",
+        help=f"default: {epochs}, or {_MIN_STEPS} steps if that is more",
     )
     length("--steps", type=flags.count, metavar="N", help="the run's length in batches")
     add("--batch-size", type=flags.count, metavar="N", help=f"default: {Settings.batch_size}")
@@ -79,17 +82,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the hidden dense layers (default: {Settings.hidden[0]})",
     )
     add("--seed", type=flags.seed, help=f"for weights and batches (default: {Settings.seed})")
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="save to this folder as the run goes, and resume from it when run again",
+    )
+    outer = parser.add_argument_group("the outer step of accelerated_adamw").add_argument
+    outer("--period", type=flags.count, metavar="N", help=f"default: {Settings.period}")
+    outer(
+        "--outer-learning-rate",
+        type=flags.nonnegative,
+        metavar="RATE",
+        help=f"default: {Settings.outer_learning_rate}",
+    )
+    outer(
+        "--outer-momentum",
+        type=flags.momentum,
+        metavar="MOMENTUM",
+        help=f"default: {Settings.outer_momentum}",
+    )
 
 
 def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     if arguments.optimizer == "sgd" and arguments.momentum:
         raise UsageError("--momentum: sgd has none. Use --optimizer heavy_ball or nesterov.")
+    outer = [name for name in _OUTER_FLAGS if getattr(arguments, name) is not None]
+    if outer and arguments.optimizer != "accelerated_adamw":
+        raise UsageError(f"--{outer[0].replace('_', '-')} needs --optimizer accelerated_adamw.")
     if arguments.schedule == "constant" and arguments.warmup:
         raise UsageError("--warmup: a constant schedule has none. Use --schedule cosine or step.")
     batch_size = arguments.batch_size or min(Settings.batch_size, examples)
     if batch_size > examples:
         raise UsageError(f"--batch-size must be at most {examples}, the size of the training set.")
-    steps = (arguments.epochs or _EPOCHS) * (examples // batch_size)
+    steps = (arguments.epochs or MODELS[arguments.model].epochs) * (examples // batch_size)
     chosen = {
         field.name: value
         for field in dataclasses.fields(Settings)
@@ -103,7 +129,8 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     if derived["steps"] >= 2**31:
         raise UsageError(f"--epochs gives {derived['steps']:,} steps, and the limit is 2³¹ − 1.")
     unused = {"momentum": arguments.optimizer == "sgd", "warmup": arguments.schedule == "constant"}
-    derived |= {name: 0.0 for name, is_unused in unused.items() if is_unused}
+    unused |= dict.fromkeys(_OUTER_FLAGS, arguments.optimizer != "accelerated_adamw")
+    derived |= {name: 0 for name, is_unused in unused.items() if is_unused}
     return Settings(**OPTIMIZERS[arguments.optimizer]._asdict() | chosen | derived)
 
 
@@ -111,14 +138,21 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help works, and a missing extra is reported, without them.
     from tqdm import tqdm
 
+    from nesterov_optax.demo.checkpoints import Checkpoints
     from nesterov_optax.demo.training import Trainer
 
     dataset = data.load(arguments.data)
     settings = _settings(arguments, len(dataset.train.labels))
     started = time.perf_counter()
     trainer = Trainer(settings, dataset)
-    with tqdm(total=settings.steps, desc=settings.optimizer, unit="step") as bar:
+    checkpoints = arguments.checkpoint and Checkpoints(arguments.checkpoint, trainer, dataset)
+    saved = len(trainer.losses)
+    with tqdm(total=settings.steps, initial=saved, desc=settings.optimizer, unit="step") as bar:
         for step in trainer.run():
+            is_due = step - saved >= min(settings.steps / 10, _MAX_STEPS_UNSAVED)
+            if checkpoints and (is_due or step == settings.steps):
+                checkpoints.save()
+                saved = step
             bar.set_postfix(loss=f"{np.mean(trainer.losses[-50:]):.4f}", refresh=False)
             bar.update(step - bar.n)
     test = trainer.score(trainer.variables(), dataset.test)

@@ -1,4 +1,4 @@
-"""The training loop, and evaluation at the iterate θ."""
+"""The training loop, data-parallel over all devices, and evaluation at the iterate θ."""
 
 import functools
 from collections.abc import Iterator
@@ -8,20 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 import nesterov_optax as nag
 from nesterov_optax._trees import Tree
-from nesterov_optax.demo import data, models
+from nesterov_optax.demo import data
 from nesterov_optax.demo.errors import DivergedError
-from nesterov_optax.demo.settings import Settings, make_optimizer
+from nesterov_optax.demo.models import Classifier
+from nesterov_optax.demo.settings import MODELS, Settings, make_optimizer
 
-_STEPS_PER_CALL = 50
+_RUNNING_MEMORY = 0.9
+_CALIBRATION_BATCHES = 100
 _EVALUATION_BATCH = 500
 
 
 class TrainState(NamedTuple):
     params: Tree
+    batch_stats: Tree  # running averages, gathered where the gradients were taken
     opt_state: Any
 
 
@@ -35,61 +39,75 @@ class Trainer:
 
     def __init__(self, settings: Settings, dataset: data.Dataset) -> None:
         self.settings = settings
-        self._model = models.MLP(settings.hidden, dataset.classes)
-        self._optimizer = make_optimizer(settings)
-        self._train = jax.device_put(dataset.train)
-        self._apply = jax.jit(self._model.apply)
-        params = self._model.init(jax.random.key(settings.seed), dataset.train.images[:1])["params"]
-        self.state = TrainState(params, self._optimizer.init(params))
+        self._model = Classifier(MODELS[settings.model].channels, settings.hidden, dataset.classes)
+        self._mesh = Mesh(jax.devices(), ("batch",))
+        replicated = NamedSharding(self._mesh, PartitionSpec())
+        self._train = jax.device_put(dataset.train, replicated)
+        variables = _initialize(
+            self._model, jax.random.key(settings.seed), dataset.train.images[:1]
+        )
+        params, batch_stats = variables["params"], variables.get("batch_stats", {})
+        state = TrainState(params, batch_stats, make_optimizer(settings).init(params))
+        self.state: TrainState = jax.device_put(state, replicated)
         self.losses: list[float] = []
 
     def run(self) -> Iterator[int]:
         """Trains to the end, and yields the number of steps taken so far as it goes."""
-        settings = self.settings
-        take_steps = jax.jit(self._take_steps, donate_argnums=0)
-        for start in range(len(self.losses), settings.steps, _STEPS_PER_CALL):
-            steps = range(start, min(start + _STEPS_PER_CALL, settings.steps))
-            batches = data.batch_indices(
-                settings.seed, len(self._train.labels), settings.batch_size, steps
+        total, stride = self.settings.steps, MODELS[self.settings.model].steps_per_call
+        for start in range(len(self.losses), total, stride):
+            steps = range(start, min(start + stride, total))
+            self.state, losses = _take_steps(
+                self._model,
+                self._mesh,
+                self.settings,
+                self.state,
+                self._train,
+                self._batches(steps),
             )
-            self.state, losses = take_steps(self.state, self._train, batches)
             self._check_finite(np.asarray(losses), start)
             self.losses += losses.tolist()
             yield steps.stop
-
-    def _take_steps(
-        self, state: TrainState, split: data.Split, batches: jax.Array
-    ) -> tuple[TrainState, jax.Array]:
-        return jax.lax.scan(functools.partial(self._step, split), state, batches)
-
-    def _step(
-        self, split: data.Split, state: TrainState, batch: jax.Array
-    ) -> tuple[TrainState, jax.Array]:
-        def batch_loss(params: Tree) -> jax.Array:
-            logits = self._model.apply({"params": params}, split.images[batch])
-            return _losses(logits, split.labels[batch]).mean()
-
-        loss, gradients = jax.value_and_grad(batch_loss)(state.params)
-        updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params)
-        return TrainState(optax.apply_updates(state.params, updates), opt_state), loss
 
     def variables(self) -> dict[str, Tree]:
         """The trained model at θ."""
         # Adam's state holds none of ours, and its parameters are already the answer.
         params = nag.eval_params(self.state.opt_state, self.state.params, check=False)
-        return {"params": params}
+        return {"params": params, "batch_stats": self.statistics_at(params)}
+
+    def statistics_at(self, params: Tree) -> Tree:
+        """Batch statistics measured afresh: the running ones belong to past look-aheads."""
+        if not self.state.batch_stats:
+            return {}
+        variables = {"params": params, "batch_stats": self.state.batch_stats}
+        # One at a time: CPU devices deadlock when many programs with collectives are queued.
+        samples = [
+            jax.device_get(_moments(self._model, self._mesh, variables, self._train, batch))
+            for batch in self._batches(range(_CALIBRATION_BATCHES))
+        ]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *samples)
+        return {
+            layer: {"mean": of["mean"].mean(0), "var": of["var"].mean(0) + of["mean"].var(0)}
+            for layer, of in stacked.items()
+        }
 
     def score(self, variables: dict[str, Tree], split: data.Split) -> Score:
         """The mean loss and the accuracy of a model on `split`."""
-        logits = jnp.concatenate(
-            [
-                self._apply(variables, split.images[start : start + _EVALUATION_BATCH])
-                for start in range(0, len(split.labels), _EVALUATION_BATCH)
-            ]
+        parts = (
+            split.images[start : start + _EVALUATION_BATCH]
+            for start in range(0, len(split.labels), _EVALUATION_BATCH)
         )
-        loss = np.asarray(_losses(logits, split.labels).mean())
+        logits = np.concatenate(
+            [np.asarray(_predict(self._model, variables, part)) for part in parts]
+        )
+        loss = np.asarray(_mean_loss(logits, split.labels))
         self._check_finite(loss, len(self.losses))
-        return Score(float(loss), float(np.mean(np.asarray(logits).argmax(-1) == split.labels)))
+        return Score(float(loss), float(np.mean(logits.argmax(-1) == split.labels)))
+
+    def _batches(self, steps: range) -> NDArray[np.int32]:
+        settings = self.settings
+        return data.batch_indices(
+            settings.seed, len(self._train.labels), settings.batch_size, steps
+        )
 
     def _check_finite(self, losses: NDArray[np.float32], first_step: int) -> None:
         if not np.isfinite(losses).all():
@@ -100,5 +118,57 @@ class Trainer:
             )
 
 
-def _losses(logits: Any, labels: Any) -> jax.Array:
-    return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+_initialize = jax.jit(Classifier.init, static_argnums=0)
+_predict = jax.jit(Classifier.apply, static_argnums=0)
+
+
+@jax.jit
+def _mean_loss(logits: Any, labels: Any) -> jax.Array:
+    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+
+
+def _shared_out(mesh: Mesh, split: data.Split, batch: jax.Array) -> data.Split:
+    """The examples in `batch`, divided among the devices. XLA adds the communication."""
+    sharding = NamedSharding(mesh, PartitionSpec("batch"))
+    return data.Split(
+        *(jax.lax.with_sharding_constraint(field[batch], sharding) for field in split)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _take_steps(
+    model: Classifier,
+    mesh: Mesh,
+    settings: Settings,
+    state: TrainState,
+    split: data.Split,
+    batches: jax.Array,
+) -> tuple[TrainState, jax.Array]:
+    optimizer = make_optimizer(settings)
+
+    def step(state: TrainState, batch: jax.Array) -> tuple[TrainState, jax.Array]:
+        images, labels = _shared_out(mesh, split, batch)
+
+        def loss_of(params: Tree) -> tuple[jax.Array, Tree]:
+            variables = {"params": params, "batch_stats": state.batch_stats}
+            logits, changed = model.apply(variables, images, _RUNNING_MEMORY, mutable="batch_stats")
+            return _mean_loss(logits, labels), changed["batch_stats"]
+
+        (loss, batch_stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
+        return TrainState(optax.apply_updates(state.params, updates), batch_stats, opt_state), loss
+
+    if len(batches) == 1:  # even a loop of one turn would slow the convolutions
+        state, losses = step(state, batches[0])
+    else:
+        state, losses = jax.lax.scan(step, state, batches)
+    state = jax.lax.with_sharding_constraint(state, NamedSharding(mesh, PartitionSpec()))
+    return state, losses.reshape(-1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _moments(
+    model: Classifier, mesh: Mesh, variables: Tree, split: data.Split, batch: jax.Array
+) -> Tree:
+    images = _shared_out(mesh, split, batch).images
+    return model.apply(variables, images, 0.0, mutable="batch_stats")[1]["batch_stats"]

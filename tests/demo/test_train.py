@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -25,8 +26,32 @@ def test_digits(optimizer):
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_fashion_mnist():
-    assert train("--data", FASHION_MNIST)["test_accuracy"] >= 0.87
+@pytest.mark.parametrize(("model", "accuracy"), [("mlp", 0.87), ("cnn", 0.90)])
+def test_fashion_mnist(model, accuracy):
+    assert train("--data", FASHION_MNIST, "--model", model)["test_accuracy"] >= accuracy
+
+
+def test_eight_devices_give_the_result_of_one(command):
+    flags = ["--model", "cnn", "--steps", "10", "--batch-size", "44"]
+    on_eight = json.loads(command("train", "--json", *flags)[1])
+    assert on_eight["test_loss"] == pytest.approx(train(*flags)["test_loss"], rel=1e-3)
+
+
+def test_batch_statistics_are_those_of_the_iterate():
+    dataset = data.load()
+    settings = Settings("nesterov", 0.3, 0.0, 5, "cnn", schedule="constant", batch_size=479)
+    trainer = Trainer(settings, dataset)
+    list(trainer.run())
+    variables = trainer.variables()
+    kernel = variables["params"]["Conv_0"]["kernel"]
+    layout = ("NHWC", "HWIO", "NHWC")
+    features = jax.lax.conv_general_dilated(
+        dataset.train.images, kernel, (2, 2), "SAME", dimension_numbers=layout
+    )
+    expected = features.var((0, 1, 2))
+    np.testing.assert_allclose(variables["batch_stats"]["BatchNorm_0"]["var"], expected, rtol=2e-3)
+    at_lookahead = trainer.statistics_at(trainer.state.params)["BatchNorm_0"]["var"]
+    assert not np.allclose(at_lookahead, expected, rtol=1e-2)
 
 
 def test_the_seed_decides_the_result(command):
@@ -69,6 +94,8 @@ def test_schedules(schedule, rates):
         ("--momentum 0.999999999", "(as a float32)"),
         ("--schedule constant --warmup 0.5", "a constant schedule has none"),
         ("--optimizer sgd --momentum 0.9", "sgd has none"),
+        ("--period 5", "needs --optimizer accelerated_adamw"),
+        ("--checkpoint README.md", "cannot use README.md"),
         ("--epochs 1.5", "--epochs: must be a whole number"),
         ("--batch-size 5000", "at most 1437"),
         ("--data nowhere", "cannot open nowhere"),

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, linear_model, preprocessing
 
@@ -75,16 +73,6 @@ def test_a_lasso_path_is_one_silent_vmap(capfd):
     expected = [linear_model.Lasso(s, **EXACT).fit(X, Y).coef_ for s in strengths]
     assert_same_solution(path.params, np.array(expected), atol=1e-4)
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_data(axis_type):
-    mesh = jax.make_mesh((8,), ("rows",), (axis_type,), devices=jax.devices("cpu"))
-    x, y = jax.device_put((X[:440], Y[:440]), NamedSharding(mesh, P("rows")))
-    with jax.set_mesh(mesh):
-        result = nag.minimize(mean_squares, START, x, y, prox=prox.l1(0.02))
-    expected = linear_model.Lasso(0.02, **EXACT).fit(X[:440], Y[:440]).coef_
-    assert_same_solution(result.params, expected, atol=1e-5)
 
 
 def test_new_numbers_do_not_compile_again():

@@ -1,0 +1,70 @@
+"""The cost of `accelerate` around AdamW on the large tree, averaged over a period."""
+
+import argparse
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import nesterov_optax as nag
+from bench.step import LARGE, MIB, RATE, Stepper, nbytes, step_of, tree
+from bench.timing import environment, interleave, print_table, spread
+
+PERIOD = 20
+
+
+def replicated(optimizer: optax.GradientTransformation, gradients: list[jax.Array]) -> Stepper:
+    """One replica on each device, with a leading replica axis on everything."""
+    mesh, spec = Mesh(jax.devices(), ("replica",)), PartitionSpec("replica")
+
+    def per_replica(function: Any) -> Any:
+        def local(*arguments: Any) -> Any:
+            results = function(*jax.tree.map(lambda x: x[0], arguments))
+            return jax.tree.map(lambda x: x[None], results)
+
+        return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
+
+    stacked = jax.tree.map(lambda x: x[None].repeat(mesh.size, axis=0), gradients)
+    stacked = jax.device_put(stacked, NamedSharding(mesh, spec))
+    params = optax.tree.ones_like(stacked)
+    state = jax.jit(per_replica(optimizer.init))(params)
+    return Stepper(per_replica(step_of(optimizer)), params, state, stacked, PERIOD)
+
+
+def report(title: str, steppers: dict[str, Stepper], rounds: int) -> None:
+    seconds = interleave(steppers, rounds)
+    rows = [
+        [
+            name,
+            spread(1e3 * seconds[name] / PERIOD, 1),
+            spread(seconds[name] / seconds["adamw"]),
+            stepper.temporary_mib,
+            f"{nbytes(stepper.carry[1]) / MIB:.0f}",
+        ]
+        for name, stepper in steppers.items()
+    ]
+    print_table(title, ["method", "step, ms", "ratio", "temporary, MiB", "state, MiB"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", action="store_true", help="with `axis_name`, on two devices")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 2 if arguments.replicas else 1)
+    gradients, adamw = tree(LARGE, 0), optax.adamw(RATE)
+    axis_name = "replica" if arguments.replicas else None
+    optimizers = {
+        "adamw": adamw,
+        "accelerate": nag.accelerate(adamw, period=PERIOD, axis_name=axis_name),
+    }
+    steppers = {
+        name: replicated(opt, gradients) if axis_name else Stepper.of(opt, gradients, PERIOD)
+        for name, opt in optimizers.items()
+    }
+    report(f"{environment()}, {jax.device_count()} device(s)", steppers, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
