@@ -42,6 +42,11 @@ def epsilon(dtype: DTypeLike) -> float:
     return float(finfo(dtype).eps)
 
 
+def precision(tree: Tree) -> float:
+    """The epsilon of the coarsest leaf."""
+    return max(epsilon(leaf.dtype) for leaf in jax.tree.leaves(tree))
+
+
 def cast(value: Scalar, dtype: DTypeLike) -> Scalar:
     """Converts an array. A Python number suits every dtype, and compiles to a constant."""
     return value if isinstance(value, int | float) else value.astype(dtype)
@@ -79,6 +84,15 @@ def inexact_arrays(tree: Tree, name: str) -> Tree:
 def widened(tree: Tree) -> Tree:
     """Returns `tree` with float32 in place of half precision."""
     return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf.dtype)), tree)
+
+
+def real_parts(tree: Tree) -> Tree:
+    """Returns `tree` with a pair of real arrays in place of each complex one."""
+    return jax.tree.map(lambda x: (x.real, x.imag) if is_complex(x.dtype) else x, tree)
+
+
+def from_real_parts(parts: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda x, p: jax.lax.complex(*p) if is_complex(x.dtype) else p, like, parts)
 
 
 def copied(tree: Tree) -> Tree:

@@ -16,7 +16,7 @@ class AutoFistaState(NamedTuple):
     anchor: Tree  # where the move to `params` began
     anchor_gradient: Tree
     anchor_value: jax.Array  # f there, if values are given
-    value_scale: jax.Array  # the largest |f| so far, which sets the rounding error of values
+    ceiling: jax.Array  # the f at which f + h would be back where it started
     anchor_is_measured: jax.Array  # false if its gradient is interpolated
     probing: jax.Array  # whether `params` ends a move; otherwise it is to become the anchor
     retries: jax.Array  # moves in a row that were tried again at another length
@@ -42,7 +42,7 @@ def start(params: Tree, has_prox: HasProx | None) -> AutoFistaState:
         anchor=copied(params),
         anchor_gradient=jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), params),
         anchor_value=jnp.zeros((), dtype),
-        value_scale=jnp.zeros((), dtype),
+        ceiling=jnp.zeros((), dtype),
         anchor_is_measured=jnp.zeros((), bool),
         probing=jnp.zeros((), bool),
         retries=jnp.zeros((), jnp.int32),

@@ -55,7 +55,9 @@ class Fit(NamedTuple):
     value: jax.Array
     slope: jax.Array
     curvature: jax.Array
+    penalty_rise: jax.Array  # a bound on what the move added to h
     misfit: jax.Array  # whether it misses the anchor's value by much more than the move gains
+    too_high: jax.Array  # whether f + h at y is above where the method started
 
     def value_at(self, moves_past_y: Scalar) -> jax.Array:
         return self.value + moves_past_y * (self.slope + moves_past_y * self.curvature / 2)
@@ -70,17 +72,27 @@ def fit_values(
     size: jax.Array,
 ) -> Fit:
     """A saturating gradient, such as the logistic loss's, hides an overshoot from the secant."""
-    zero, unit = jnp.zeros_like(size), state.move_length
+    zero, no, unit = jnp.zeros_like(size), jnp.zeros((), bool), state.move_length
     if value is None:
-        return Fit(zero, zero, zero, jnp.zeros((), bool))
+        return Fit(zero, zero, zero, zero, no, no)
     to_values = unit * ratio(unit, state.step_size, 0.0)
     value = jnp.where(finite, jnp.asarray(value).astype(size.dtype), 0)
-    fit = Fit(value, dot(gradient, secant.move), secant.curvature * to_values, finite)
-    gain = state.move_descent * to_values * jnp.minimum(secant.reach, 1)
-    allowed = 3 * gain + 100 * epsilon(size.dtype) * state.value_scale
-    # Over a short move f is as good as quadratic, and a misfit would be rounding.
-    judged = state.probing & (state.safeguard.safe_steps == 0) & (unit > 1e-3 * size)
-    return fit._replace(misfit=judged & (jnp.abs(fit.value_at(-1) - state.anchor_value) > allowed))
+    slope, curvature = dot(gradient, secant.move), secant.curvature * to_values
+    descent = state.move_descent * to_values
+    penalty_rise = jnp.where(state.probing & secant.moved, curvature - slope - descent, 0)
+    fit = Fit(value, slope, curvature, penalty_rise, no, no)
+
+    # Over a short move f is as good as quadratic, and values differ by little but rounding.
+    judged = finite & state.probing & (state.safeguard.safe_steps == 0) & (unit > 1e-3 * size)
+    rounding = 100 * epsilon(size.dtype) * jnp.maximum(jnp.abs(state.ceiling), jnp.abs(value))
+    miss, gain = (
+        jnp.abs(fit.value_at(-1) - state.anchor_value),
+        descent * jnp.minimum(secant.reach, 1),
+    )
+    return fit._replace(
+        misfit=judged & (miss > 3 * gain + rounding),
+        too_high=judged & (value + penalty_rise > state.ceiling + rounding),
+    )
 
 
 class Verdict(NamedTuple):
@@ -90,20 +102,21 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    state: AutoFistaState, secant: Secant, finite: jax.Array, misfit: jax.Array, ample: jax.Array
+    state: AutoFistaState, secant: Secant, finite: jax.Array, fit: Fit, ample: jax.Array
 ) -> Verdict:
     """`ample` says that the step is already so large that not moving means being at a solution."""
     reach, measured, safe = secant.reach, state.anchor_is_measured, state.safeguard.safe_steps > 0
-    too_long = ~(reach >= jnp.where(safe, _DESCENDS, _TOO_LONG))
+    too_long = ~(reach >= jnp.where(safe, _DESCENDS, _TOO_LONG)) | fit.too_high
     too_short = reach > TOO_SHORT
     # Starting afresh would lose the conjugate direction, which a gap in the spectrum makes dear.
     may_retry = finite & ~safe & jnp.isfinite(reach) & (state.retries < _RETRIES)
     retried = state.probing & may_retry & (too_long | (too_short & ~measured))
-    too_long |= misfit & (reach < 0.5)  # by the secant, y is then higher than the anchor
+    too_long |= fit.misfit & (reach < 0.5)  # by the secant, y is then higher than the anchor
     accepted = finite & ~retried & ~(state.probing & too_long)
 
     aim = jnp.where(safe, 2 * _DESCENDS, _AIM)
     ideal = jnp.clip(jnp.nan_to_num(reach), 0, 1e3) / aim
+    ideal = jnp.where(fit.too_high, jnp.minimum(ideal, 0.2), ideal)
     # From an interpolated anchor, the fault may lie with its gradient rather than with the step.
     shortened = jnp.clip(ideal, jnp.where(measured, 0.1, 0.3), 0.5)
     lengthened = jnp.where(safe, TOO_SHORT / aim, TOO_SHORT)

@@ -61,7 +61,7 @@ def _step(
     secant = _secant.secant_of(gradient, y, state)
     ample = (steepness == 0) | (state.step_size * steepness * epsilon(size.dtype) >= size)
     fit = _secant.fit_values(state, secant, gradient, value, finite, size)
-    accepted, retried, growth = _secant.judge(state, secant, finite, fit.misfit, ample)
+    accepted, retried, growth = _secant.judge(state, secant, finite, fit, ample)
 
     informative = accepted & state.probing & secant.moved
     curved = informative & (secant.reach <= _secant.TOO_SHORT)
@@ -110,6 +110,8 @@ def _step(
 
     # A longer retry is a guess, and no better an answer until it has been tried.
     iterate = optax.tree.where(retried & (growth > 1), state.iterate, stepped)
+    ceiling = jnp.where(starting, fit.value, state.ceiling) - (1 + slide) * fit.penalty_rise
+    ceiling = jnp.maximum(ceiling, jnp.minimum(fit.value, fit.value_at(slide)))
     failures = jnp.where(failed_anchor, state.failures + 1, 0)
     # With no finite point to return to, a NaN is more honest than standing still.
     poison = jnp.where(failures >= _ATTEMPTS, jnp.nan, 1.0)
@@ -118,7 +120,7 @@ def _step(
         anchor=anchor,
         anchor_gradient=anchor_gradient,
         anchor_value=jnp.where(accepted, fit.value_at(slide), state.anchor_value),
-        value_scale=jnp.maximum(state.value_scale, jnp.abs(fit.value)),
+        ceiling=jnp.where(accepted, ceiling, state.ceiling),
         anchor_is_measured=probing & jnp.where(accepted, ~accelerating, state.anchor_is_measured),
         probing=probing,
         retries=jnp.where(accepted, 0, state.retries + retried.astype(jnp.int32)),

@@ -9,6 +9,9 @@ import numpy as np
 
 from nesterov_optax._trees import Tree
 
+# The bound frees the programs, and the data, of functions that are made afresh for each call.
+CACHED_PROGRAMS = 64
+
 
 class _Constant:
     """Compares by value where that is possible, and otherwise by identity."""

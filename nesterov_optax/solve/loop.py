@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, scalar_dtype
+from nesterov_optax._trees import Tree, precision, scalar_dtype
 from nesterov_optax._vectors import first_that_holds, norm, safe_range
 from nesterov_optax.prox import Prox
-from nesterov_optax.solve.residual import Origin, Reading, ValueAndGradient, measure, precision
+from nesterov_optax.solve.objective import ValueAndGradient
+from nesterov_optax.solve.residual import Origin, Reading, measure
 from nesterov_optax.solve.result import Status
 
 RUNNING = -1
@@ -64,7 +65,7 @@ def run(
         params, state = jax.lax.fori_loop(0, stretch, step, (run.params, run.state))
         steps, iterate = run.steps + stretch, state.iterate
 
-        reading, evaluations = measure(evaluate, prox, iterate, run.origin)
+        reading, evaluations = measure(evaluate, prox, iterate, run.origin, acceptable)
         origin = run.origin._replace(value=reading.value, slope=reading.slope)
         flatter = reading.slope < 0.9 * run.least_slope
         progressed = flatter | (reading.value < run.best_reading.value)

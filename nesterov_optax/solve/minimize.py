@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from nesterov_optax._hyperparameters import NONNEGATIVE, is_traced, number, whole_number
@@ -14,6 +13,7 @@ from nesterov_optax._trees import Scalar, Tree, inexact_arrays, widened
 from nesterov_optax.convex.auto_fista import auto_fista
 from nesterov_optax.prox import Prox, checked
 from nesterov_optax.solve import arguments, implicit, loop
+from nesterov_optax.solve.objective import checked_objective
 from nesterov_optax.solve.progress import ProgressBar
 from nesterov_optax.solve.result import Result, Status, raising
 
@@ -97,14 +97,13 @@ def _check_method(method: Any, prox: Prox | None) -> None:
         raise TypeError(f"{_METHOD_HELP} Calling it failed: {error}") from error
 
 
-# The bound frees the programs, and the data, of functions that are made afresh for each call.
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=arguments.CACHED_PROGRAMS)
 def _compiled(template: arguments.Template, has_aux: bool, progress: bool) -> Callable[..., Result]:
     bar = ProgressBar() if progress else None
 
     def solve(params: Tree, arrays: list[Any], tol: Any, max_steps: Any) -> Result:
         fun, args, prox, method = template.filled(jax.lax.stop_gradient(arrays))
-        value_and_gradient = jax.value_and_grad(_objective(fun, args, has_aux), has_aux=True)
+        value_and_gradient = jax.value_and_grad(checked_objective(fun, args, has_aux), has_aux=True)
 
         def evaluate(x: Tree) -> tuple[jax.Array, Tree]:
             (value, _), gradient = value_and_gradient(x)
@@ -121,42 +120,18 @@ def _compiled(template: arguments.Template, has_aux: bool, progress: bool) -> Ca
         )
 
         fun, args, prox, _ = template.filled(arrays)
-        objective = _objective(fun, args, has_aux)
-        solution = implicit.differentiable(lambda x: objective(x)[0], prox, run.best)
-        value, aux = objective(solution)
+        objective = checked_objective(fun, args, has_aux)
+        solution, pushed = implicit.differentiable(lambda x: objective(x)[0], prox, run.best)
+        value, aux = objective(pushed)[0], objective(solution)[1] if has_aux else None
         return Result(
             params=solution,
-            value=value if prox is None else value + prox.value(solution).astype(value.dtype),
+            value=value if prox is None else value + prox.value(pushed).astype(value.dtype),
             aux=aux,
             residual=run.best_reading.residual,
             steps=run.steps,
-            evaluations=run.evaluations + 1,
+            evaluations=run.evaluations + 1 + has_aux,
             status=run.status,
             converged=run.status == int(Status.CONVERGED),
         )
 
     return jax.jit(solve)
-
-
-def _objective(
-    fun: Callable[..., Any], args: tuple[Any, ...], has_aux: bool
-) -> Callable[[Tree], tuple[jax.Array, Any]]:
-    def objective(params: Tree) -> tuple[jax.Array, Any]:
-        output = fun(params, *args)
-        is_pair = isinstance(output, tuple | list) and len(output) == 2
-        if has_aux != is_pair:
-            raise TypeError(
-                f"`fun` returned {'a' if is_pair else 'no'} pair, but `has_aux` is {has_aux}. It"
-                " must return a scalar, or with `has_aux=True` a pair of a scalar and anything."
-            )
-        value, aux = output if has_aux else (output, None)
-        if not isinstance(value, jax.Array | float | int | np.generic):
-            raise TypeError(f"`fun` must return a real scalar, got a {type(value).__name__}.")
-        if jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
-            raise ValueError(
-                f"`fun` must return a real scalar, got {jnp.result_type(value)} of shape"
-                f" {jnp.shape(value)}. Take its sum or mean, and of a complex number the real part."
-            )
-        return inexact_arrays(value, "fun"), aux
-
-    return objective

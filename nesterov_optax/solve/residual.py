@@ -3,23 +3,26 @@
 The residual is the gradient mapping's norm over the curvature along it, relative to ‖x‖. Both come
 from a short probe down the proximal gradient. The probe's midpoint shows how much of the gradient
 is rounding noise, which no method can remove.
+
+That probe sees only the stiffest direction. So a point that passes must also pass entry by entry,
+which does not depend on how the features are scaled.
 """
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, epsilon
+from nesterov_optax._trees import Tree, precision
 from nesterov_optax._vectors import combine, norm, ratio, safe_range
 from nesterov_optax.convex._common import proximal
 from nesterov_optax.prox import Prox
-
-ValueAndGradient: TypeAlias = Callable[[Tree], tuple[jax.Array, Tree]]
+from nesterov_optax.solve import entrywise
+from nesterov_optax.solve.objective import ValueAndGradient
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖x‖ is no longer the yardstick
 _LINEAR = 0.1  # the largest second difference, relative to the first, that is put down to noise
@@ -49,6 +52,7 @@ class _Probe(NamedTuple):
     change: jax.Array  # of the gradient, from end to end
     bend: jax.Array  # the gradient's second difference
     rounding: jax.Array  # the precision of the gradient in the entries that moved
+    bends: Tree  # the second difference itself
 
     @property
     def is_linear(self) -> jax.Array:
@@ -60,14 +64,10 @@ class _Probe(NamedTuple):
         return jnp.less(self.length, self.aim / 4)
 
 
-def precision(params: Tree) -> float:
-    return max(epsilon(leaf.dtype) for leaf in jax.tree.leaves(params))
-
-
 def measure(
-    evaluate: ValueAndGradient, prox: Prox | None, x: Tree, origin: Origin
+    evaluate: ValueAndGradient, prox: Prox | None, x: Tree, origin: Origin, tol: Any
 ) -> tuple[Reading, jax.Array]:
-    """Returns the reading at `x`, and the number of evaluations that it took: 3 as a rule."""
+    """Returns the reading at `x`, and its evaluations: 3 as a rule, and 3 more within `tol`."""
     eps, size = precision(x), norm(x)
     value, gradient = evaluate(x)
     value = value.astype(size.dtype) + (0 if prox is None else prox.value(x))
@@ -78,7 +78,7 @@ def measure(
         return optax.tree.sub(proximal(prox, combine((1, x), (-step, gradient)), step), x)
 
     take_probe = functools.partial(_probe, evaluate, move, x, gradient)
-    first, last, probes = _widening_probes(take_probe, scale, eps, finite & (scale > 0))
+    first, last, probes = _widening_probes(take_probe, x, scale, finite & (scale > 0))
     slope = first.length / first.step
 
     # Where no probe is linear, there is a kink or a degenerate minimum such as that of x⁴.
@@ -109,15 +109,25 @@ def measure(
     runaway = (size > 2 * origin.size) & (flatness > _FLATTENED) & (slope > 0)
     residual = jnp.where(runaway & ~first.is_confined, jnp.maximum(residual, flatness), residual)
 
+    def worst_entry() -> jax.Array:
+        bends = jax.tree.map(lambda bend: jnp.where(probe.is_linear, bend, 0), probe.bends)
+        return entrywise.residual(
+            evaluate, prox, x, gradient, first.step, scale, bends, probe.rounding
+        )
+
+    promising = finite & (residual <= tol) & (first.length > 0)
+    residual = jnp.maximum(residual, jax.lax.cond(promising, worst_entry, lambda: 0 * scale))
+
     reading = Reading(value, slope, residual)
     usable = jax.tree.map(lambda x: jnp.where(finite & ~jnp.isnan(x), x, jnp.inf), reading)
-    return usable, 1 + 2 * probes
+    return usable, 1 + 2 * probes + jnp.where(promising, entrywise.EVALUATIONS, 0)
 
 
 def _widening_probes(
-    take_probe: Callable[[jax.Array], _Probe], scale: jax.Array, eps: float, may_widen: jax.Array
+    take_probe: Callable[[jax.Array], _Probe], x: Tree, scale: jax.Array, may_widen: jax.Array
 ) -> tuple[_Probe, _Probe, jax.Array]:
     """Probes ever further until the gradient's change stands clear of its noise."""
+    eps = precision(x)
     shortest = eps ** (2 / 3) * jnp.where(scale > 0, scale, 1)
     longest = 30 * eps**0.5 * jnp.maximum(scale, 1)
 
@@ -131,7 +141,7 @@ def _widening_probes(
         last = take_probe(jnp.where(count == 0, shortest, _WIDENING * last.aim))
         return optax.tree.where(count == 0, last, first), last, count + 1
 
-    blank = _Probe(*[jnp.zeros_like(scale)] * len(_Probe._fields))
+    blank = _Probe._make([*[jnp.zeros_like(scale)] * 6, optax.tree.zeros_like(x)])
     return jax.lax.while_loop(unclear, widen, (blank, blank, jnp.zeros((), jnp.int32)))
 
 
@@ -154,8 +164,9 @@ def _probe(
     changes = jax.lax.map(gradient_at, jnp.array([0.5, 1], aim.dtype))
     middle, end = (jax.tree.map(operator.itemgetter(index), changes) for index in (0, 1))
     free = jax.tree.map(lambda g, u: jnp.where(u == 0, 0, g), gradient, offset)
-    bend = norm(combine((1, end), (-2, middle)))
-    return _Probe(aim, norm(offset), step, norm(end), bend, 2 * precision(x) * norm(free))
+    bends = combine((1, end), (-2, middle))
+    rounding = 2 * precision(x) * norm(free)
+    return _Probe(aim, norm(offset), step, norm(end), norm(bends), rounding, bends)
 
 
 def _step_for(move: Callable[[jax.Array], Tree], aim: jax.Array, gradient: Tree) -> jax.Array:

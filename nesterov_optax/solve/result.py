@@ -71,9 +71,10 @@ _ADVICE = {
     " check that the objective is bounded below",
     Status.NONFINITE: "the parameters or the objective stopped being finite. The objective may be"
     " unbounded below, or a fixed learning rate may be above 1/L",
-    Status.STALLED: "it stopped making progress. `tol` may be too small for this precision, a fixed"
-    " learning rate too small or too large, or the objective unbounded below or not smooth (a term"
-    " such as |x| belongs in `prox`)",
+    Status.STALLED: "it stopped making progress. The problem may be too ill-conditioned for this"
+    " precision: standardize the features, or enable float64. Otherwise `tol` may be too small, a"
+    " fixed learning rate too small or too large, or the objective unbounded below or not smooth"
+    " (a term such as |x| belongs in `prox`)",
 }
 
 

@@ -91,6 +91,27 @@ def test_complex_solutions():
     assert_allclose(jax.jacrev(shrunk)(point), expected, rtol=1e-4)
 
 
+def test_a_cotangent_that_the_constraint_absorbs():
+    def outputs(target):
+        result = nag.minimize(
+            lambda w, m: w @ w / 2 - m @ w, np.ones(3), target, prox=prox.simplex()
+        )
+        return jnp.array([result.value, 0.7 * result.params.sum()]), result.params
+
+    targets = np.random.default_rng(0).random((100, 3))
+    slopes, solutions = jax.vmap(jax.jacrev(outputs, has_aux=True))(targets)
+    assert_allclose(slopes, np.stack([-solutions, 0 * solutions], axis=1), atol=1e-5)
+
+
+def test_the_value_has_a_derivative_where_the_solution_is_not_unique():
+    def least(strength):
+        return nag.minimize(
+            lambda w: (w.sum() - 3) ** 2 / 2, np.zeros(2), prox=prox.l1(strength)
+        ).value
+
+    assert_allclose([jax.grad(least)(1.0), jax.grad(jax.grad(least))(1.0)], [2, -1], rtol=1e-5)
+
+
 def test_a_derivative_that_does_not_exist_is_nan():
     def solution(tilt):
         return nag.minimize(lambda x: (x[0] - 1) ** 2 + tilt * x[1], np.zeros(2)).params[1]

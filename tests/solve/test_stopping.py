@@ -1,5 +1,6 @@
 """The stopping rule: when a solve ends, and that it says honestly why."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -91,6 +92,7 @@ UNBOUNDED = {
     "concave": lambda x: -x @ x,
     "logarithm": lambda x: -jnp.log(x).sum(),
     "trough": lambda x: (x[0] - 3) ** 2 - 1e-3 * x[1],
+    "steep trough": lambda x: 1e6 * (x[0] - 1.1) ** 2 + 0.1 * x[1],
     "tilted trough": lambda x: (x[0] - 2 * x[1]) ** 2 + x[0],
     "rank deficient": lambda x: jnp.sum((MATRIX[:5] @ x) ** 2) + 0.1 * SOLUTION @ x,
 }
@@ -148,6 +150,41 @@ def test_gaps_in_the_spectrum_cost_few_steps(curvatures, x64):
     assert_allclose(
         nag.minimize(fun, np.zeros(len(curvatures)), max_steps=300).params, 1, rtol=1e-6
     )
+
+
+def mean_squares(w, x, y):
+    return jnp.mean((x @ w - y) ** 2) / 2
+
+
+@pytest.mark.parametrize("operator", [None, prox.l1(1e-6)])
+def test_unscaled_features_give_the_right_answer_or_none(operator, eps):
+    converged = 0
+    for seed, income in itertools.product(range(8), [2e1, 2e2, 2e4, 2e6]):
+        z = np.random.default_rng(seed).normal(size=(3, 200))
+        x = np.c_[np.ones(200), income * (2.5 + z[0]), 40 + 10 * z[1], z[2]]
+        truth = np.array([5, 2 / income, 0.1, 2])
+        result = nag.minimize(mean_squares, np.zeros(4), x, x @ truth, prox=operator, throw=False)
+        if result.converged:
+            converged += 1
+            assert_allclose(result.params, truth, rtol=0.05)
+    assert converged >= 8
+
+
+def logistic(w, x, y):
+    return jnp.mean(jnp.logaddexp(0, x @ w) - y * (x @ w))
+
+
+@pytest.mark.parametrize("operator", [None, prox.l1(np.array([0, 0.01, 0.01, 0.01]))])
+def test_logistic_regression_with_one_large_feature(operator, eps):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(200, 3))
+        y = 1.0 * (rng.random(200) < 1 / (1 + np.exp(-z.sum(1))))
+        x, units = np.c_[np.ones(200), z], np.array([1, 100, 1, 1])
+        scaled = None if operator is None else prox.l1(operator.strength / units)
+        expected = nag.minimize(logistic, np.zeros(4), x, y, prox=scaled).params
+        found = nag.minimize(logistic, np.zeros(4), x * units, y, prox=operator).params
+        assert_allclose(found * units, expected, atol=eps**0.35)
 
 
 def test_converged_means_within_tol():

@@ -1,0 +1,38 @@
+"""A user's objective, with its arguments bound and its output checked."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nesterov_optax._trees import Tree, inexact_arrays
+
+ValueAndGradient: TypeAlias = Callable[[Tree], tuple[jax.Array, Tree]]
+
+
+def checked_objective(
+    fun: Callable[..., Any], args: tuple[Any, ...], has_aux: bool = False
+) -> Callable[[Tree], tuple[jax.Array, Any]]:
+    """Returns a function from the parameters to the value and the auxiliary output, or None."""
+
+    def objective(params: Tree) -> tuple[jax.Array, Any]:
+        output = fun(params, *args)
+        is_pair = isinstance(output, tuple | list) and len(output) == 2
+        if has_aux != is_pair:
+            raise TypeError(
+                f"`fun` returned {'a' if is_pair else 'no'} pair, but `has_aux` is {has_aux}. It"
+                " must return a scalar, or with `has_aux=True` a pair of a scalar and anything."
+            )
+        value, aux = output if has_aux else (output, None)
+        if not isinstance(value, jax.Array | float | int | np.generic):
+            raise TypeError(f"`fun` must return a real scalar, got a {type(value).__name__}.")
+        if jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+            raise ValueError(
+                f"`fun` must return a real scalar, got {jnp.result_type(value)} of shape"
+                f" {jnp.shape(value)}. Take its sum or mean, and of a complex number the real part."
+            )
+        return inexact_arrays(value, "fun"), aux
+
+    return objective
