@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.demo
 	$(BIN)/nesterov-optax train $(ARGS)
@@ -14,8 +14,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/.bench
 	$(BIN)/python -m bench.step
+	$(BIN)/python -m bench.outer
 	$(BIN)/python -m bench.convex
 	$(BIN)/python -m bench.convex_scaling
 

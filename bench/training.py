@@ -21,6 +21,7 @@ from nesterov_optax.demo import data, idx
 from nesterov_optax.demo.errors import DivergedError
 from nesterov_optax.demo.settings import OPTIMIZERS, Settings
 from nesterov_optax.demo.training import Trainer
+from nesterov_optax.plot import COLOURS
 
 LABELS = {
     "sgd": "SGD",
@@ -31,7 +32,7 @@ LABELS = {
     "accelerated_adamw": "accelerate(adamw)",
 }
 # The full length first. A shorter run gets its own full schedule.
-LENGTHS = {"mlp": (1500, 1250, 1000), "cnn": (900, 750, 600)}
+LENGTHS = {"mlp": (1500, 1250, 1000), "cnn": (900, 750)}
 SEEDS = (0, 1, 2)
 GRID = 5
 # The grid's spacing in doublings, and the seeds that choose the rate. A CNN run is dearer.
@@ -40,7 +41,6 @@ TUNING = {"mlp": FINE, "cnn": COARSE}
 Seeds = tuple[int, ...]
 HELD_OUT = 10_000
 METRICS = ("training loss", "validation loss")
-COLOURS = ("#999999", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#D55E00")
 
 
 class Lab:
@@ -126,7 +126,7 @@ def steps_to(target: float, lengths: tuple[int, ...], losses: np.ndarray) -> str
         return f"> {lengths[0]:,}"
     last = reached[-1]
     if last == len(lengths) - 1:
-        return f"≤ {lengths[-1]:,}"
+        return f"≤ {lengths[-1]:,} (≥ {lengths[0] / lengths[-1]:.1f}×)"
     steps = np.exp(np.interp(target, means[last : last + 2], np.log(lengths[last : last + 2])))
     return f"{steps:,.0f} ({lengths[0] / steps:.2f}×)"
 

@@ -4,6 +4,14 @@ from nesterov_optax import prox, schedules
 from nesterov_optax.convex.auto_fista import auto_fista
 from nesterov_optax.convex.fista import fista
 from nesterov_optax.convex.pogm import pogm
+from nesterov_optax.diagnostics import (
+    Trajectory,
+    effective_learning_rate,
+    max_stable_learning_rate,
+    optimal_hyperparameters,
+    sharpness,
+    trajectory,
+)
 from nesterov_optax.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
@@ -14,16 +22,22 @@ __all__ = [
     "ConvergenceError",
     "Result",
     "Status",
+    "Trajectory",
     "accelerate",
     "auto_fista",
+    "effective_learning_rate",
     "eval_params",
     "fista",
     "heavy_ball",
     "lookahead_params",
+    "max_stable_learning_rate",
     "minimize",
     "nesterov",
+    "optimal_hyperparameters",
     "pogm",
     "prox",
     "schedules",
     "sgd",
+    "sharpness",
+    "trajectory",
 ]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -62,10 +62,8 @@ def numbers(name: str, value: Any, allowed: Range) -> Any:
         value = jnp.asarray(value)
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
-        raise TypeError(
-            f"`{name}` must be a real number or array, got {value!r}. For a number per leaf, use"
-            " `prox.by_leaf`."
-        )
+        mend = " For a number per leaf, use `prox.by_leaf`." if isinstance(value, Mapping) else ""
+        raise TypeError(f"`{name}` must be a real number or array, got {value!r}.{mend}")
     if is_traced(array):
         return jnp.where(allowed.holds(array), array, jnp.nan)
     concrete = np.asarray(array, np.float64)

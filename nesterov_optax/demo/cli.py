@@ -1,15 +1,17 @@
 """`nesterov-optax`: parses the arguments, runs a command and reports its failure."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
-from nesterov_optax.demo import train_command
+from nesterov_optax.demo import output, ravine_command, steps_command, train_command
 from nesterov_optax.demo.errors import DivergedError, UsageError
 
-_DEMO_MODULES = {"flax", "orbax", "sklearn", "tqdm"}
+_DEMO_MODULES = {"flax", "matplotlib", "orbax", "sklearn", "tqdm"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,15 +20,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="nesterov-optax", description="Nesterov's accelerated gradient for JAX."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train_command,):
+    for command in (steps_command, ravine_command, train_command):
         subparser = commands.add_parser(
             command.NAME, help=command.SUMMARY, description=command.SUMMARY
         )
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
+        subparser.add_argument(
+            "--plot",
+            type=Path,
+            metavar="FILE",
+            help=f"draw {command.PICTURE}, as .png, .svg or .pdf",
+        )
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
     try:
+        if arguments.plot is not None:
+            output.check_picture_path(arguments.plot)
         arguments.run(arguments)
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
@@ -45,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return _fail(f"out of memory. Try a smaller model, batch or run. ({error})", status=2)
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
     return 0

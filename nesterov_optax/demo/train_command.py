@@ -2,19 +2,19 @@
 
 import argparse
 import dataclasses
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nesterov_optax.demo import data, flags
+from nesterov_optax.demo import data, flags, output
 from nesterov_optax.demo.errors import UsageError
 from nesterov_optax.demo.settings import MODELS, OPTIMIZERS, SCHEDULES, Settings
 
 NAME = "train"
 SUMMARY = "Train a flax model, and print its test loss and accuracy at the iterate."
+PICTURE = "the learning curves"
 _MIN_STEPS = 1000
 _MAX_STEPS_UNSAVED = 500
 _OUTER_FLAGS = ("period", "outer_learning_rate", "outer_momentum")
@@ -146,19 +146,37 @@ def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
     trainer = Trainer(settings, dataset)
     checkpoints = arguments.checkpoint and Checkpoints(arguments.checkpoint, trainer, dataset)
-    saved = len(trainer.losses)
-    with tqdm(total=settings.steps, initial=saved, desc=settings.optimizer, unit="step") as bar:
+    reported, scores = len(trainer.losses), {}
+    with tqdm(total=settings.steps, initial=reported, desc=settings.optimizer, unit="step") as bar:
         for step in trainer.run():
-            is_due = step - saved >= min(settings.steps / 10, _MAX_STEPS_UNSAVED)
-            if checkpoints and (is_due or step == settings.steps):
-                checkpoints.save()
-                saved = step
+            is_due = step - reported >= min(settings.steps / 10, _MAX_STEPS_UNSAVED)
+            if is_due or step == settings.steps:
+                reported = step
+                if checkpoints:
+                    checkpoints.save()
+                if arguments.plot and step < settings.steps:
+                    scores[step] = trainer.score(trainer.variables(), dataset.test)
             bar.set_postfix(loss=f"{np.mean(trainer.losses[-50:]):.4f}", refresh=False)
             bar.update(step - bar.n)
-    test = trainer.score(trainer.variables(), dataset.test)
+    test = scores[settings.steps] = trainer.score(trainer.variables(), dataset.test)
     if arguments.json:
         report = {"test_accuracy": test.accuracy, "test_loss": test.loss}
         seconds = round(time.perf_counter() - started, 2)
-        print(json.dumps(report | {"seconds": seconds} | dataclasses.asdict(settings)))
+        output.print_json(report | {"seconds": seconds} | dataclasses.asdict(settings))
     else:
         print(f"test loss {test.loss:.4f}, test accuracy {test.accuracy:.2%}")
+    if arguments.plot:
+        _draw(arguments.plot, settings, trainer.losses, scores)
+
+
+def _draw(path: Path, settings: Settings, losses: list[float], scores: dict[int, Any]) -> None:
+    from nesterov_optax import plot
+
+    with output.picture(path) as (left, right):
+        test_losses = {step: score.loss for step, score in scores.items()}
+        plot.learning_curves(
+            {settings.optimizer: losses}, {settings.optimizer: test_losses}, ax=left
+        )
+        accuracies = [100 * score.accuracy for score in scores.values()]
+        right.plot(list(scores), accuracies, "o-", color=plot.COLOURS[0])
+        right.set(xlabel="step", ylabel="test accuracy at θ, %", xlim=left.get_xlim())

@@ -1,0 +1,21 @@
+site_name: nesterov_optax
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Training: [two-points.md, migrating.md, flax.md, tuning.md, accelerate.md, step-cost.md]
+  - Convex problems: [solving.md, operators.md, auto-fista.md, convex-benchmarks.md]
+  - Seeing the method: [commands.md, diagnostics.md]
+  - Reference: [api.md, development.md]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            docstring_section_style: list

@@ -1,0 +1,126 @@
+"""The diagnostics against the optimizers that they describe, and against dense solvers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+import nesterov_optax as nag
+from tests.support import half_square, run
+
+methods = pytest.mark.parametrize("method", ["sgd", "heavy_ball", "nesterov"])
+
+
+def errors(method, rate, momentum, curvatures, steps):
+    optimizer = nag.sgd(rate) if method == "sgd" else getattr(nag, method)(rate, momentum)
+    path = nag.trajectory(
+        optimizer, lambda x: curvatures @ x**2 / 2, 1 + 0 * curvatures, steps=steps
+    )
+    return jnp.abs(path.params).max(axis=1)
+
+
+@methods
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9])
+def test_just_below_the_limit_converges_and_just_above_diverges(method, momentum, x64):
+    limit = nag.max_stable_learning_rate(50, momentum, method)
+    final = jax.vmap(lambda rate: errors(method, rate, momentum, np.array([50.0]), 3000)[-1])
+    below, above = final(limit * np.array([0.999, 1.001]))
+    assert below < 0.01
+    assert above > 100
+
+
+@methods
+def test_the_optimal_pair_beats_its_neighbours(method, x64):
+    rate, momentum = nag.optimal_hyperparameters(2, 200, method)
+    factors = np.array([(1, 1), (1.05, 1), (0.9, 1), (1, 1.1), (1, 0.95)])
+    factors = factors[:3] if method == "sgd" else factors
+    final = jax.vmap(lambda r, m: errors(method, r, m, np.array([2.0, 30, 200]), 1500)[-1])
+    finals = final(*(factors * [rate, momentum]).T)
+    assert np.nanargmin(finals) == 0
+    contraction = {"sgd": 99 / 101, "heavy_ball": 9 / 11, "nesterov": 1 - 2 / np.sqrt(301)}[method]
+    assert_allclose(finals[0] ** (1 / 1500), contraction, rtol=0.01)
+
+
+@pytest.mark.parametrize("factory", [nag.heavy_ball, nag.nesterov])
+def test_the_effective_rate_is_the_speed_on_a_slope(factory, x64):
+    path = nag.trajectory(factory(0.1, 0.8), lambda x: -x, 0, steps=200).params
+    assert_allclose(path[-1] - path[-2], nag.effective_learning_rate(0.1, 0.8))
+
+
+def test_sharpness_of_a_flax_model_agrees_with_a_dense_solver():
+    model = linen.Sequential([linen.Dense(8), jnp.tanh, linen.Dense(3)])
+    x = jax.random.normal(jax.random.key(0), (20, 5))
+    params = model.init(jax.random.key(1), x)
+
+    def loss(params, x):
+        return jnp.mean((model.apply(params, x) - x[:, :3]) ** 2)
+
+    flat, unravel = ravel_pytree(params)
+    expected = np.linalg.eigvalsh(jax.jit(jax.hessian(lambda w: loss(unravel(w), x)))(flat))[-1]
+    assert_allclose(nag.sharpness(loss, params, x), expected, rtol=1e-4)
+
+
+def quadratic(x, curvatures):
+    return jnp.sum(curvatures * jnp.abs(x) ** 2) / 2
+
+
+@pytest.mark.parametrize("size", [2, 17, 100_000])
+def test_sharpness_is_the_largest_eigenvalue_whatever_the_signs(size):
+    measure = jax.jit(lambda curvatures: nag.sharpness(quadratic, jnp.ones(size), curvatures))
+    for rest, top in [((-50, 0), 2), ((-9, -4), -3), ((0, 0), 0), ((3, 3), 3), ((0, 1e-12), 2e-12)]:
+        assert_allclose(measure(np.r_[np.linspace(*rest, size - 1), top]), top, rtol=1e-3)
+
+
+def test_sharpness_of_scalars_and_complex_leaves():
+    assert_allclose(nag.sharpness(lambda x: x**3, 2), 12)
+    assert_allclose(nag.sharpness(lambda p: p["z"].real ** 2 + 3 * p["z"].imag ** 2, {"z": 1j}), 6)
+
+
+def test_trajectory_has_the_textbooks_rows():
+    path = nag.trajectory(nag.nesterov(0.1), lambda p, c: c * p["x"] ** 2, {"x": 1}, 0.5, steps=2)
+    assert_allclose(path.params["x"], [1, 0.9, 0.729], rtol=1e-6)
+    assert_allclose([path.lookahead["x"], path.gradient["x"]], [[1, 0.81, 0.5751]] * 2, rtol=1e-6)
+    assert_allclose(path.value, path.params["x"] ** 2 / 2)
+    assert nag.trajectory(nag.sgd(0.1), half_square, 1.0, steps=0).value.tolist() == [0.5]
+
+
+def test_trajectory_takes_any_optimizer():
+    start = jnp.array([1.0, -2.0])
+    for optimizer in (optax.adam(0.1), optax.MultiSteps(optax.sgd(0.1), 2)):
+        expected = [start] + [params for params, _ in run(optimizer, start, 4)]
+        assert_allclose(
+            nag.trajectory(optimizer, half_square, start, steps=4).params, expected, rtol=1e-5
+        )
+    for optimizer in (optax.lbfgs(), nag.auto_fista(), nag.accelerate(optax.polyak_sgd())):
+        assert nag.trajectory(optimizer, half_square, start, steps=15).value[-1] < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nag.max_stable_learning_rate(0), "`curvature` must be finite and above 0"),
+        (lambda: nag.max_stable_learning_rate(1, method="adam"), "`method` must be one of"),
+        (lambda: nag.optimal_hyperparameters(1, 2, "adam"), "`method` must be one of"),
+        (lambda: nag.optimal_hyperparameters(2, 1), "must not exceed `max_curvature`"),
+        (lambda: nag.effective_learning_rate(0.1, 1), "`momentum` must be in"),
+        (lambda: nag.sharpness(lambda x: x, jnp.ones(2)), "real scalar"),
+        (lambda: nag.trajectory(nag.sgd(0.1), half_square, 1.0, steps=-1), "at least 0"),
+        (
+            lambda: nag.trajectory(nag.sgd(0.1), half_square, jnp.ones(10**6), steps=10**8),
+            "GiB of memory",
+        ),
+        (
+            lambda: nag.trajectory(
+                optax.chain(nag.nesterov(0.1), optax.scale(2.0)), half_square, 1.0, steps=1
+            ),
+            "after ours in a chain",
+        ),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,91 @@
+"""The pictures, by the data that they put on their axes."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+
+import nesterov_optax as nag
+from nesterov_optax import plot
+
+START = np.array([10.0, 1.0])
+
+
+def ravine(x):
+    return (x[0] ** 2 + 50 * x[1] ** 2) / 2
+
+
+def race(rate, **methods):
+    return {k: nag.trajectory(make(rate), ravine, START, steps=100) for k, make in methods.items()}
+
+
+def lines(ax):
+    assert ax.get_xlabel()
+    assert ax.get_ylabel()
+    ax.figure.draw_without_rendering()
+    return {line.get_label(): line.get_xydata() for line in ax.lines}
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+@pytest.mark.parametrize("rate", [0.035, 0.07])  # huge but finite values, then NaN
+def test_a_diverged_run_is_marked_and_leaves_the_scale_alone(rate):
+    runs = race(rate, ball=nag.heavy_ball, nesterov=nag.nesterov)
+    both, alone, gaps, only = Figure().subplots(4)
+    assert plot.paths(ravine, runs, ax=both) is both
+    plot.paths(ravine, {"ball": runs["ball"]}, ax=alone)
+    assert both.axis() == alone.axis()
+    assert_allclose(lines(both)["ball"], runs["ball"].params)
+    assert "nesterov (diverged)" in lines(both).keys() & lines(plot.convergence(runs, ax=gaps))
+    assert gaps.get_ylim()[1] < 1e5
+    assert np.abs(plot.paths(ravine, {"nesterov": runs["nesterov"]}, ax=only).axis()).max() < 50
+
+
+def test_convergence_shows_gaps_under_their_bound(ax):
+    runs = race(1 / 50, fista=lambda rate: nag.fista(rate, restart=False))
+    drawn = lines(plot.convergence(runs, optimum=-1.0, smoothness=50, distance=101**0.5, ax=ax))
+    assert_allclose(drawn["fista"][:, 1], runs["fista"].value + 1, rtol=1e-6)
+    assert_allclose(drawn["bound 2LR²/(k + 1)²"], [[1, 10100], [101, 10100 / 101**2]])
+    assert ax.get_xscale() == ax.get_yscale() == "log"
+
+
+def test_one_step_is_the_textbooks_second(ax):
+    theta, velocity = {"a": 0.9, "b": 0.0}, {"a": -0.1, "b": 0.0}
+    drawn = lines(plot.step(lambda p: p["a"] ** 2 / 2, theta, velocity, learning_rate=0.1, ax=ax))
+    labels = ["θ", "look-ahead θ + βv", "Nesterov's new θ", "heavy ball's new θ"]
+    assert_allclose([drawn[label][0, 0] for label in labels], [0.9, 0.81, 0.729, 0.72], rtol=1e-6)
+
+
+def test_stability_limits(ax):
+    drawn = lines(plot.stability(50, mark=[(0.035, 0.9)], ax=ax))
+    limits = [
+        np.interp(0.9, *drawn[f"{name}'s limit"].T) for name in ("SGD", "heavy ball", "Nesterov")
+    ]
+    assert_allclose(limits, [0.04, 0.076, 0.027143], rtol=1e-4)
+
+
+def test_points_and_learning_curves():
+    left, right = Figure().subplots(2)
+    run = nag.trajectory(nag.nesterov(0.1), lambda x: x**2 / 2, 1.0, steps=2)
+    assert_allclose(
+        lines(plot.points(run, ax=left))["look-ahead"][:, 1], [1, 0.81, 0.5751], rtol=1e-6
+    )
+    drawn = lines(plot.learning_curves({"a": [3.0, 1.0] * 50}, {"a": {100: 2.5}}, ax=right))
+    assert_allclose(drawn["a, training"][:, 1], 2)
+    assert_allclose(drawn["a, test"], [[100, 2.5]])
+
+
+def test_bad_input(ax):
+    three = {"run": nag.trajectory(nag.sgd(0.01), ravine, jnp.ones(3), steps=1)}
+    with pytest.raises(ValueError, match="exactly two real parameters, got 3"):
+        plot.paths(ravine, three, ax=ax)
+    with pytest.raises(TypeError, match="must map labels"):
+        plot.convergence(three["run"], ax=ax)
+    with pytest.raises(ValueError, match="both `smoothness` and `distance`"):
+        plot.convergence(three, smoothness=1, ax=ax)
+    with pytest.raises(ValueError, match="is above a run's first value"):
+        plot.convergence(three, optimum=99, ax=ax)
