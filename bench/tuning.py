@@ -27,17 +27,18 @@ OUTER = [
     *[(20, 0.5, 0.75), (20, 0.8, 0.5), (20, 0.8, 0.75), (20, 0.25, 0.9), (20, 0.7, 0.9)],
     *[(10, 0.5, 0.75), (10, 0.25, 0.9), (50, 0.5, 0.75), (50, 0.8, 0.5)],
 ]
+OUTER_ON_CNN = [(20, 0.5, 0.75), (20, 0.8, 0.5), (10, 0.5, 0.75), (50, 0.5, 0.75)]
 
 
-def sweep(lab: Lab, optimizer: str, variants: dict[str, dict[str, Any]]) -> None:
+def sweep(lab: Lab, model: str, optimizer: str, variants: dict[str, dict[str, Any]]) -> None:
     rows = []
     for label, changes in variants.items():
         best = lab.tuned(
-            dataclasses.replace(default("mlp", optimizer), **changes), METRICS[1], COARSE
+            dataclasses.replace(default(model, optimizer), **changes), METRICS[1], COARSE
         )
         losses = [mean_and_spread(lab.over_seeds(best, metric)) for metric in METRICS]
         rows.append([label, f"{best.learning_rate:.2g}", *losses])
-    print_table(optimizer, ["variant", "best rate", *METRICS], rows)
+    print_table(f"{optimizer}, {model}", ["variant", "best rate", *METRICS], rows)
 
 
 def batch_statistics(lab: Lab) -> None:
@@ -70,8 +71,10 @@ def main() -> None:
     print(environment())
     lab = Lab(arguments.data, arguments.log)
     names = ("period", "outer_learning_rate", "outer_momentum")
-    sweep(lab, "accelerated_adamw", {str(row): dict(zip(names, row, strict=True)) for row in OUTER})
-    sweep(lab, "nesterov", NESTEROV)
+    for model, rows in {"mlp": OUTER, "cnn": OUTER_ON_CNN}.items():
+        variants = {str(row): dict(zip(names, row, strict=True)) for row in rows}
+        sweep(lab, model, "accelerated_adamw", variants)
+    sweep(lab, "mlp", "nesterov", NESTEROV)
     batch_statistics(lab)
 
 

@@ -113,7 +113,8 @@ def sharpness(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Array:
     """Returns the largest eigenvalue of the Hessian of `fun(params, *args)`, which may be negative.
 
     It runs LOBPCG on Hessian-vector products, in the memory of a few dozen copies of `params`, and
-    works under `jit`. It approaches the answer from below, for at most 1,000 iterations.
+    works under `jit`. It takes at most 1,000 iterations. Its error is relative to the eigenvalue of
+    largest magnitude, so a hugely negative one calls for float64.
 
     Examples:
         >>> print(nag.sharpness(lambda x: x[0] ** 2 - 5 * x[1] ** 2, jnp.zeros(2)))

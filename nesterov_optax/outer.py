@@ -153,10 +153,25 @@ def accelerate(
             steps_into_period=jnp.where(ends, 0, state.steps_into_period + 1),
             outer_anchor=anchor,
             outer_velocity=velocity,
-            inner_state=inner_state,
+            inner_state=_without_cached_values(ends, inner_state),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _without_cached_values(jumped: jax.Array, inner_state: Any) -> Any:
+    """A line search keeps the value where it ended. Infinity tells optax to compute it again."""
+
+    def is_search(node: Any) -> bool:
+        searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+        return isinstance(node, searches)
+
+    def forget(node: Any) -> Any:
+        return (
+            node._replace(value=jnp.where(jumped, jnp.inf, node.value)) if is_search(node) else node
+        )
+
+    return jax.tree.map(forget, inner_state, is_leaf=is_search)
 
 
 def _refuse_prox(inner_state: Any) -> None:

@@ -34,6 +34,7 @@ Floats: TypeAlias = NDArray[np.float64]
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 _MARKERS = "os^DvP"
 _BLOW_UP = 10
+_GROWTH = 5  # of the last steps over the first half's; momentum alone cannot reach it
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -44,22 +45,42 @@ def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def _legend(ax: Axes, columns: int = 2) -> None:
+def _legend(ax: Axes) -> None:
     """Above the axes, where it can cover no data."""
+    labels = ax.get_legend_handles_labels()[1]
+    columns = 3 if len(labels) == 3 and len("".join(labels)) < 36 else 2
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, frameon=False)
+
+
+def _rows(tree: Tree) -> Floats:
+    """A trajectory's field as a matrix with a row for each step."""
+    return np.hstack(
+        [np.reshape(np.asarray(leaf), (len(leaf), -1)) for leaf in jax.tree.leaves(tree)]
+    )
 
 
 def _tame_rows(run: Trajectory) -> int:
     """How many rows precede a blow-up: all of them unless the run diverged.
 
-    It diverged if it stopped being finite, or ended far above where it began.
+    It diverged if it stopped being finite, or ended far from its first value with steps that were
+    still growing fast. The value alone cannot tell, because it leaves out any penalty.
     """
     values = np.asarray(run.value, np.float64)
-    with np.errstate(invalid="ignore"):
-        early = np.abs(values[:2] - values[0])
-        span = max(values[0] - np.nanmin(values, initial=values[0]), early.max())
-        wild = ~np.isfinite(values) | (values > values[0] + _BLOW_UP * span)
-    return max(int(np.argmax(wild)), 1) if wild[-1] else len(values)
+    with np.errstate(invalid="ignore", over="ignore"):
+        strides = np.r_[np.abs(np.diff(_rows(run.params), axis=0)).max(axis=1), 0]
+        growing = strides[-3:].max() > _GROWTH * strides[: max(len(values) // 2, 1)].max()
+        first_change = np.abs(values[:2] - values[0]).max()
+        span = max(values[0] - np.nanmin(values, initial=values[0]), first_change)
+        above = values > values[0] + _BLOW_UP * span
+        below = values < values[0] - _BLOW_UP * max(abs(values[0]), first_change)
+    wild = ~np.isfinite(values) | (below if below[-1] else above)
+    diverged = not np.isfinite(values[-1]) or (wild[-1] and growing)
+    return max(int(np.argmax(wild)), 1) if diverged else len(values)
+
+
+def _scale_for(values: Floats) -> str:
+    """Logarithmic, unless there is nothing that it could show."""
+    return "log" if np.any(np.isfinite(values) & (values > 0)) else "linear"
 
 
 def _styled(runs: Mapping[str, Trajectory]) -> Iterator[tuple[Trajectory, int, dict[str, Any]]]:
@@ -118,7 +139,7 @@ def paths(
     drawn = []
     for run, rows, style in _styled(runs):
         _, unravel = _flattened(jax.tree.map(lambda leaf: leaf[0], run.params))
-        points = np.asarray(jax.vmap(lambda row: ravel_pytree(row)[0])(run.params), np.float64)
+        points = _rows(run.params).astype(np.float64)
         drawn.append((points[:rows], rows < len(points), style))
     settled = [points[:1] if diverged else points for points, diverged, _ in drawn]
     if all(diverged for _, diverged, _ in drawn):
@@ -136,7 +157,7 @@ def paths(
             _mark_divergence(ax, points[-1, 0], points[-1, 1], style["color"])
         ax.plot(*points.T, **style, alpha=0.9)
         ax.plot(*points[0], "o", color="black", markersize=6)
-    _legend(ax, 3)
+    _legend(ax)
     return ax
 
 
@@ -162,13 +183,12 @@ def convergence(
     styled, ax = list(_styled(runs)), _axes(ax)
     for run, rows, style in styled:
         gaps = np.asarray(run.value, np.float64)[:rows] - optimum
-        if gaps[0] < 0:
-            raise ValueError(
-                f"`optimum`={optimum} is above a run's first value. Pass the least one."
-            )
+        if gaps[0] < 0 or (rows == len(run.value) and gaps.min() < -1e-3 * gaps[0]):
+            raise ValueError(f"`optimum`={optimum} is above a run's values. Pass the least value.")
+        marked = np.unique(np.geomspace(1, rows, 12).round().astype(int) - 1).tolist()
         # A gap that has rounded to zero has no place on a logarithmic axis.
-        ax.plot(np.arange(1, rows + 1), np.where(gaps > 0, gaps, np.nan), markevery=0.1, **style)
-        if rows < len(run.value):
+        ax.plot(np.arange(1, rows + 1), np.where(gaps > 0, gaps, np.nan), markevery=marked, **style)
+        if rows < len(run.value) and gaps[-1] > 0:
             _mark_divergence(ax, rows, gaps[-1], style["color"])
     if smoothness is not None:
         factor = (
@@ -178,14 +198,22 @@ def convergence(
         )
         counts = np.array([1.0, max(len(run.value) for run in runs.values())])
         ax.plot(counts, factor / counts**2, ":", color="black", label="bound 2LR²/(k + 1)²")
-    ax.set(xscale="log", yscale="log", xlabel="k + 1, after k steps", ylabel="gap to the optimum")
-    _legend(ax, 3 if len(runs) == 3 and smoothness is None else 2)
+    drawn = np.concatenate([np.asarray(line.get_ydata()) for line in ax.lines])
+    ax.set(
+        xscale="log",
+        yscale=_scale_for(drawn),
+        xlabel="k + 1, after k steps",
+        ylabel="gap to the optimum",
+    )
+    _legend(ax)
     return ax
 
 
 def points(run: Trajectory, *, ax: Axes | None = None) -> Axes:
     """Draws the iterate and the look-ahead of a run with one parameter, against the step."""
-    iterate, lookahead = (ravel_pytree(tree)[0] for tree in (run.params, run.lookahead))
+    if not isinstance(run, Trajectory):
+        raise TypeError(f"`run` must be one trajectory, got a {type(run).__name__}.")
+    iterate, lookahead = _rows(run.params).ravel(), _rows(run.lookahead).ravel()
     if len(iterate) != len(run.value):
         raise ValueError("`plot.points` needs one parameter. `plot.paths` takes two.")
     ax, rows = _axes(ax), _tame_rows(run)
@@ -294,7 +322,9 @@ def stability(
     ax.plot(momenta, ours, color=COLOURS[0], label="Nesterov's limit")
     ax.plot(momenta, heavy, "--", color=COLOURS[1], label="heavy ball's limit")
     ax.plot(momenta, max_stable_learning_rate(curvature, momenta, "sgd"), ":k", label="SGD's limit")
-    for (rate, momentum), marker in zip(mark, itertools.cycle(_MARKERS), strict=False):
+    for (rate, momentum), marker in zip(
+        np.reshape(mark, (-1, 2)), itertools.cycle(_MARKERS), strict=False
+    ):
         ax.plot(momentum, rate, marker, color="black", label=f"η = {rate:g}, β = {momentum:g}")
     ax.set(xlim=(0, 1), ylim=(0, None), xlabel="momentum β")
     ax.set_ylabel(f"learning rate η, at curvature {curvature:g}")
@@ -320,12 +350,17 @@ def learning_curves(
         losses.items(), itertools.cycle(COLOURS), itertools.cycle(_MARKERS), strict=False
     ):
         values = np.asarray(history, np.float64)
+        if not len(values):
+            raise ValueError(f"`losses` has no entries for {label!r}.")
         windows = np.array_split(np.arange(len(values)), min(len(values), 50))
-        means = [values[window].mean() for window in windows]
-        suffix = "training" if np.isfinite(means).all() else "training (diverged)"
-        ax.plot(
-            [window.mean() for window in windows], means, color=colour, label=f"{label}, {suffix}"
-        )
+        steps, means = np.transpose([(window.mean(), values[window].mean()) for window in windows])
+        wild = ~(means <= means[0] + _BLOW_UP * abs(means[0]))
+        rows = max(int(np.argmax(wild)), 1) if wild[-1] else len(means)
+        suffix = " (diverged)" if wild[-1] else ""
+        ax.plot(steps[:rows], means[:rows], color=colour, label=f"{label}, training{suffix}")
+        if wild[-1]:
+            _mark_divergence(ax, steps[rows - 1], means[rows - 1], colour)
+            continue
         if tested := (test_losses or {}).get(label):
             ax.plot(
                 list(tested),
@@ -334,6 +369,7 @@ def learning_curves(
                 color=colour,
                 label=f"{label}, test",
             )
-    ax.set(xlabel="step", ylabel="loss", yscale="log")
+    positive = all(np.all(np.asarray(line.get_ydata()) > 0) for line in ax.lines)
+    ax.set(xlabel="step", ylabel="loss", yscale="log" if positive else "linear")
     _legend(ax)
     return ax

@@ -8,6 +8,8 @@ os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests compare with float32 answers, which an accelerator's faster products would miss.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Most tests spend their time compiling. Those of numerical reliability ask for `optimized`.
+jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -19,6 +21,13 @@ hypothesis.settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def optimized():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -67,6 +67,22 @@ def test_extra_arguments_reach_the_inner_optimizer():
     assert_allclose(path(outer, value=0.01), path(polyak, value=0.01), rtol=1e-5)
 
 
+def test_a_line_search_does_not_reuse_its_value_across_the_jump():
+    optimizer = nag.accelerate(optax.lbfgs(), period=2)
+
+    @jax.jit
+    def step(params, state):
+        value, gradient = optax.value_and_grad_from_state(loss)(params, state=state)
+        extra = {"value": value, "grad": gradient, "value_fn": loss}
+        updates, state = optimizer.update(gradient, state, params, **extra)
+        return params + updates, state, value - loss(params)
+
+    params, state = START, optimizer.init(START)
+    for _ in range(4):
+        params, state, error = step(params, state)
+        assert abs(error) < 1e-6
+
+
 def test_weights_loaded_after_init_are_the_first_anchor():
     optimizer = nag.accelerate(optax.adam(0.1), period=2)
     carry, step = (START, optimizer.init(0 * START)), jax.jit(stepper(optimizer, loss))

@@ -45,6 +45,25 @@ def test_a_diverged_run_is_marked_and_leaves_the_scale_alone(rate):
     assert np.abs(plot.paths(ravine, {"nesterov": runs["nesterov"]}, ax=only).axis()).max() < 50
 
 
+def test_divergence_is_told_from_a_penalty_that_raises_the_value():
+    def saddle(x):
+        return x[0] ** 2 - x[1] ** 2
+
+    left, right = Figure().subplots(2)
+    shrinking = nag.fista(0.001, prox=nag.prox.l1(5.0))
+    warm = nag.trajectory(shrinking, lambda x: ravine(x - 1), np.ones(2), steps=100)
+    assert "warm" in lines(plot.paths(ravine, {"warm": warm}, ax=left))
+    falling = nag.trajectory(nag.nesterov(0.1), saddle, START, steps=50)
+    assert "down (diverged)" in lines(plot.paths(saddle, {"down": falling}, ax=right))
+    assert right.get_ylim()[1] < 100
+
+
+def test_learning_curves_that_explode_or_turn_negative(ax):
+    curves = {"up": np.logspace(0, 30, 100), "down": np.linspace(2, -3, 100)}
+    assert "up, training (diverged)" in lines(plot.learning_curves(curves, ax=ax))
+    assert -4 < ax.get_ylim()[0] < -2.9 < 2 < ax.get_ylim()[1] < 100
+
+
 def test_convergence_shows_gaps_under_their_bound(ax):
     runs = race(1 / 50, fista=lambda rate: nag.fista(rate, restart=False))
     drawn = lines(plot.convergence(runs, optimum=-1.0, smoothness=50, distance=101**0.5, ax=ax))
@@ -87,5 +106,5 @@ def test_bad_input(ax):
         plot.convergence(three["run"], ax=ax)
     with pytest.raises(ValueError, match="both `smoothness` and `distance`"):
         plot.convergence(three, smoothness=1, ax=ax)
-    with pytest.raises(ValueError, match="is above a run's first value"):
+    with pytest.raises(ValueError, match="is above a run's values"):
         plot.convergence(three, optimum=99, ax=ax)

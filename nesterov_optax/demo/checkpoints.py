@@ -23,7 +23,8 @@ from nesterov_optax.demo.training import Trainer
 
 FORMAT = 1
 _IDENTITY, _IDENTITY_DRAFT = "run.json", "run.json.tmp"
-_STEP = re.compile(r"step_(\d+)(\.orbax-checkpoint-tmp.*)?")
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP = re.compile(rf"step_(\d+)({re.escape(_UNFINISHED)}.*)?")
 
 
 class Checkpoints:
@@ -33,20 +34,27 @@ class Checkpoints:
         self._folder, self._trainer = folder.absolute(), trainer
         self._checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
         try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._latest = max(
+                (int(found[1]) for found in self._entries() if not found[2]), default=0
+            )
             self._claim(_identity(trainer, dataset))
-            steps = [int(found[1]) for found in self._entries() if not found[2]]
         except OSError as error:
             raise UsageError(f"--checkpoint: cannot use {folder}: {error.strerror}.") from None
-        if steps:
-            self._restore(max(steps))
+        if self._latest:
+            self._restore(self._latest)
 
     def save(self) -> None:
         losses = np.array(self._trainer.losses, np.float32)
         name = f"step_{len(losses)}"
         try:
             self._checkpointer.save(self._folder / name, _tree(self._trainer.state, losses))
+            if self._latest:  # renamed first, so that a half-removed one is never taken for whole
+                previous = self._folder / f"step_{self._latest}"
+                previous.rename(previous.with_name(f"{previous.name}{_UNFINISHED}-old"))
+            self._latest = len(losses)
             for found in self._entries():
-                if found[0] != name:
+                if found[2]:
                     shutil.rmtree(self._folder / found[0])
         except (OSError, ValueError) as error:  # orbax's store reports a full disk as the latter
             raise UsageError(f"--checkpoint: cannot write to {self._folder}: {error}") from None
@@ -57,19 +65,23 @@ class Checkpoints:
     def _claim(self, identity: dict[str, Any]) -> None:
         path, draft = self._folder / _IDENTITY, self._folder / _IDENTITY_DRAFT
         if path.exists():
-            self._compare(path, identity)
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if any(entry != draft and entry.name[0] != "." for entry in self._folder.iterdir()):
+            stored = self._read(path)
+            # A run that saved nothing, such as one that diverged at once, has no claim to keep.
+            if self._latest or stored.keys() != identity.keys():
+                self._compare(stored, identity)
+                return
+        elif any(entry != draft and entry.name[0] != "." for entry in self._folder.iterdir()):
             raise self._refusal("holds files that are not a checkpoint of this command")
         draft.write_text(json.dumps(identity, indent=2) + "\n")
         draft.replace(path)
 
-    def _compare(self, path: Path, identity: dict[str, Any]) -> None:
+    def _read(self, path: Path) -> dict[str, Any]:
         try:
-            stored = dict(json.loads(path.read_bytes()))
+            return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             raise self._refusal(f"has a {_IDENTITY} that cannot be read") from None
+
+    def _compare(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
         differences = [
             f"{name} {stored.get(name)}, not {value}"
             for name, value in json.loads(json.dumps(identity)).items()

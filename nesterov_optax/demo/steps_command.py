@@ -21,7 +21,9 @@ _HEADINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--start", type=flags.finite, default=1.0, help="default: %(default)s")
+    parser.add_argument(
+        "--start", type=flags.finite, default=1.0, help="as in --start=-1e-3 (default: 1)"
+    )
     lessons.add_arguments(parser, learning_rate=0.1, steps=3)
 
 

@@ -18,6 +18,7 @@ from nesterov_optax.demo.errors import DivergedError
 from nesterov_optax.demo.models import Classifier
 from nesterov_optax.demo.settings import MODELS, Settings, make_optimizer
 
+_BLOW_UP = 10  # a run that ends this many times above its first loss has diverged
 _RUNNING_MEMORY = 0.9
 _CALIBRATION_BATCHES = 100
 _EVALUATION_BATCH = 500
@@ -67,6 +68,8 @@ class Trainer:
             self._check_finite(np.asarray(losses), start)
             self.losses += losses.tolist()
             yield steps.stop
+        if self.losses[-1] > _BLOW_UP * self.losses[0]:
+            raise self._diverged(f"rose from {self.losses[0]:.3g} to {self.losses[-1]:.3g}")
 
     def variables(self) -> dict[str, Tree]:
         """The trained model at θ."""
@@ -112,10 +115,13 @@ class Trainer:
     def _check_finite(self, losses: NDArray[np.float32], first_step: int) -> None:
         if not np.isfinite(losses).all():
             step = first_step + np.argmin(np.isfinite(losses))
-            raise DivergedError(
-                f"the loss stopped being finite at step {step}. Try a lower --learning-rate than"
-                f" {self.settings.learning_rate:g}, such as a tenth of it."
-            )
+            raise self._diverged(f"stopped being finite at step {step}")
+
+    def _diverged(self, symptom: str) -> DivergedError:
+        return DivergedError(
+            f"the loss {symptom}. Try a lower --learning-rate than {self.settings.learning_rate:g},"
+            " such as a tenth of it."
+        )
 
 
 _initialize = jax.jit(Classifier.init, static_argnums=0)

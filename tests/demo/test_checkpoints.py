@@ -44,7 +44,8 @@ def test_a_run_killed_at_any_moment_ends_bitwise_equal(tmp_path):
     # While a checkpoint is being written, and then as its predecessor is about to be removed.
     assert train(broken, kill_at="step_[3-5]0.*tmp*") == train(broken, kill_at="step_[6-8]0") == b""
     assert train(broken) == train(unbroken) != b""
-    assert sorted(path.name for path in broken.iterdir()) == ["run.json", "step_100"]
+    assert not any(broken.glob("*tmp*"))
+    assert sorted(path.name for path in unbroken.iterdir()) == ["run.json", "step_100"]
     restore = ocp.PyTreeCheckpointer().restore
 
     def arrays(folder):
@@ -57,6 +58,7 @@ def test_a_run_killed_at_any_moment_ends_bitwise_equal(tmp_path):
 
 
 def test_a_stored_run_resumes_on_eight_devices(command, stored):
+    (stored / "step_5").mkdir()  # a user's own copy
     status, resumed, progress = command("train", *STORED, "--json", "--checkpoint", stored)
     assert (status, " 10/20 " in progress, " 0/20 " in progress) == (0, True, False)
     unbroken = command("train", *STORED, "--json")[1]
@@ -67,6 +69,13 @@ def test_a_stored_run_resumes_on_eight_devices(command, stored):
     again = command("train", *STORED, "--json", "--checkpoint", stored)[1]
     assert json.loads(again)["test_loss"] == json.loads(resumed)["test_loss"]
     assert contents(stored) == finished
+    assert sorted(path.name for path in stored.iterdir()) == ["run.json", "step_20", "step_5"]
+
+
+def test_a_run_that_saved_nothing_leaves_its_folder_free(command, tmp_path):
+    flags = ["train", "--steps", 5, "--checkpoint", tmp_path]
+    assert command(*flags, "--learning-rate", 1e30)[0] == 1
+    assert command(*flags)[0] == 0
 
 
 def damage(folder):

@@ -70,6 +70,12 @@ def test_help_and_plot(command, name, tmp_path):
         assert (status, output, errors.count("\n"), message in errors) == (2, "", 1, True)
 
 
+@pytest.mark.parametrize("start", [0, 1e200])
+def test_a_start_with_no_gap_to_draw(command, start, tmp_path):
+    assert command("steps", "--start", start, "--plot", tmp_path / "a.png")[0] == 0
+    assert imread(tmp_path / "a.png").std() > 0
+
+
 def test_a_failed_run_leaves_the_picture_path_as_it_was(command, tmp_path):
     (tmp_path / "old.png").write_text("precious")
     for name in ("old.png", "new.png"):

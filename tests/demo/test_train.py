@@ -99,6 +99,7 @@ def test_schedules(schedule, rates):
         ("--epochs 1.5", "--epochs: must be a whole number"),
         ("--batch-size 5000", "at most 1437"),
         ("--data nowhere", "cannot open nowhere"),
+        ("--learning-rate 300 --steps 50", "the loss rose from"),
         ("--learning-rate 1e6", "lower --learning-rate"),
     ],
 )

@@ -12,7 +12,7 @@ PER_PENALTY = 42
 
 @pytest.mark.parametrize(("dtype", "gap_left"), [("float32", 1e-4), ("float64", 1e-9)])
 @pytest.mark.parametrize("penalty", PENALTIES, ids=lambda draw: draw.__name__)
-def test_every_problem_converges(penalty, dtype, gap_left):
+def test_every_problem_converges(penalty, dtype, gap_left, optimized):
     failures = []
     with jax.enable_x64(dtype == "float64"):
         for index in range(PER_PENALTY):
