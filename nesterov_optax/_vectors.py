@@ -8,8 +8,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 from nesterov_optax._trees import Scalar, Tree, cast, scalar_dtype
+
+_SHORT = 2048
 
 
 def combine(*terms: tuple[Scalar, Tree]) -> Tree:
@@ -28,6 +32,28 @@ def dot(a: Tree, b: Tree) -> jax.Array:
     dtype = scalar_dtype(a)
     products = jax.tree.map(lambda x, y: jnp.sum((x * jnp.conj(y)).real).astype(dtype), a, b)
     return jax.tree.reduce(jnp.add, products, jnp.zeros((), dtype))
+
+
+def dots(*pairs: tuple[Tree, Tree]) -> list[jax.Array]:
+    """Several inner products of like trees."""
+    dtype = scalar_dtype(pairs[0][0])
+
+    def of_leaf(*leaves: jax.Array) -> list[jax.Array]:
+        products = [(x * jnp.conj(y)).real for x, y in zip(leaves[::2], leaves[1::2], strict=True)]
+        return [total.astype(dtype) for total in _sums(products)]
+
+    leaves = (jax.tree.leaves(tree) for pair in pairs for tree in pair)
+    zero = [jnp.zeros((), dtype)] * len(pairs)
+    return functools.reduce(optax.tree.add, map(of_leaf, *leaves), zero)
+
+
+def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Short arrays share one kernel. It adds in sequence, which would lose digits on long ones."""
+    first = arrays[0]
+    if first.ndim == 0 or first.size > _SHORT or any(jax.typeof(first).sharding.spec):
+        return [jnp.sum(array) for array in arrays]
+    starts = [np.zeros((), first.dtype)] * len(arrays)
+    return list(jax.lax.reduce(arrays, starts, optax.tree.add, range(first.ndim)))
 
 
 def largest(tree: Tree) -> jax.Array:

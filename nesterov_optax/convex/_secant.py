@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._trees import Scalar, Tree, epsilon
-from nesterov_optax._vectors import combine, dot, first_that_holds, ratio, root
+from nesterov_optax._vectors import combine, dots, first_that_holds, ratio, root
 from nesterov_optax.convex._auto_state import AutoFistaState
 
 # The reach τ says where the minimum lies along the last move, in lengths of that move.
@@ -25,6 +25,7 @@ class Secant(NamedTuple):
     change: Tree  # Δg
     moved: jax.Array
     surprising: jax.Array  # whether s‖Δg‖ > ‖d‖
+    slope: jax.Array  # ⟨g, d⟩, in the units of f
     curvature: jax.Array  # s⟨d, Δg⟩
     reach: jax.Array  # τ
     residual: jax.Array  # a bound on the norm of a subgradient of f + h at y
@@ -35,14 +36,16 @@ def secant_of(gradient: Tree, y: Tree, state: AutoFistaState) -> Secant:
     move = optax.tree.sub(y, state.anchor)
     change = optax.tree.sub(gradient, state.anchor_gradient)
     direction, bend = combine((1 / unit, move)), combine((s / unit, change))
-    squared, curvature = dot(direction, direction), dot(direction, bend)
     mismatch = optax.tree.sub(bend, direction)
-    unexplained = dot(mismatch, mismatch)
+    squared, curvature, unexplained, slope = dots(
+        (direction, direction), (direction, bend), (mismatch, mismatch), (gradient, move)
+    )
     return Secant(
         move,
         change,
         moved=squared > 0,
         surprising=unexplained + 2 * curvature > 2 * squared,
+        slope=slope,
         curvature=curvature,
         reach=ratio(state.move_descent, curvature, jnp.inf),
         residual=ratio((root(unexplained) + state.move_inertia) * unit, s, jnp.inf),
@@ -57,7 +60,7 @@ class Fit(NamedTuple):
     curvature: jax.Array
     penalty_rise: jax.Array  # a bound on what the move added to h
     misfit: jax.Array  # whether it misses the anchor's value by much more than the move gains
-    too_high: jax.Array  # whether f + h at y is above where the method started
+    too_high: jax.Array  # whether f + h, even after the slide, is above where the method started
 
     def value_at(self, moves_past_y: Scalar) -> jax.Array:
         return self.value + moves_past_y * (self.slope + moves_past_y * self.curvature / 2)
@@ -66,7 +69,6 @@ class Fit(NamedTuple):
 def fit_values(
     state: AutoFistaState,
     secant: Secant,
-    gradient: Tree,
     value: Any,
     finite: jax.Array,
     size: jax.Array,
@@ -77,7 +79,7 @@ def fit_values(
         return Fit(zero, zero, zero, zero, no, no)
     to_values = unit * ratio(unit, state.step_size, 0.0)
     value = jnp.where(finite, jnp.asarray(value).astype(size.dtype), 0)
-    slope, curvature = dot(gradient, secant.move), secant.curvature * to_values
+    slope, curvature = secant.slope, secant.curvature * to_values
     descent = state.move_descent * to_values
     penalty_rise = jnp.where(state.probing & secant.moved, curvature - slope - descent, 0)
     fit = Fit(value, slope, curvature, penalty_rise, no, no)
@@ -89,9 +91,12 @@ def fit_values(
         jnp.abs(fit.value_at(-1) - state.anchor_value),
         descent * jnp.minimum(secant.reach, 1),
     )
+    # The best that the move offers: an overshoot may be high, as long as the slide undoes it.
+    best = jnp.minimum(secant.reach, 1)
+    lowest = fit.value_at(best - 1) + best * penalty_rise
     return fit._replace(
         misfit=judged & (miss > 3 * gain + rounding),
-        too_high=judged & (value + penalty_rise > state.ceiling + rounding),
+        too_high=judged & (lowest > state.ceiling + rounding),
     )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._trees import Tree, epsilon
-from nesterov_optax._vectors import combine, dot, largest, ratio, root, safe_range
+from nesterov_optax._vectors import combine, dot, dots, largest, ratio, root, safe_range
 from nesterov_optax.convex import _common, _safeguard, _secant
 from nesterov_optax.convex._auto_state import AutoFistaState, start
 from nesterov_optax.prox import Prox
@@ -56,11 +56,11 @@ def _step(
     prox: Prox | None, gradient: Tree, y: Tree, state: AutoFistaState, value: Any
 ) -> tuple[Tree, AutoFistaState]:
     size, steepness = largest(y), largest(gradient)
-    finite = jnp.isfinite(size) & jnp.isfinite(steepness) & _is_finite(value)
+    finite = jnp.isfinite(size) & jnp.isfinite(steepness) & _is_usable(value, state)
     y, gradient = optax.tree.where(finite, (y, gradient), (state.anchor, state.anchor_gradient))
     secant = _secant.secant_of(gradient, y, state)
     ample = (steepness == 0) | (state.step_size * steepness * epsilon(size.dtype) >= size)
-    fit = _secant.fit_values(state, secant, gradient, value, finite, size)
+    fit = _secant.fit_values(state, secant, value, finite, size)
     accepted, retried, growth = _secant.judge(state, secant, finite, fit, ample)
 
     informative = accepted & state.probing & secant.moved
@@ -102,11 +102,13 @@ def _step(
     next_y = _common.proximal(prox, optax.tree.add(descended, inertia), s)
 
     move, push = combine((1 / unit, optax.tree.sub(next_y, anchor))), combine((1 / unit, inertia))
-    squared = dot(move, move)
-    descent = squared - dot(push, move)
+    squared, pushed, inertial, unpushed = dots(
+        (move, move), (push, move), (push, push), (plain, plain)
+    )
+    descent = squared - pushed
     downhill = descent > 0
     next_y = optax.tree.where(downhill, next_y, stepped)
-    length = root(jnp.where(downhill, squared, dot(plain, plain)))
+    length = root(jnp.where(downhill, squared, unpushed))
 
     # A longer retry is a guess, and no better an answer until it has been tried.
     iterate = optax.tree.where(retried & (growth > 1), state.iterate, stepped)
@@ -128,13 +130,18 @@ def _step(
         step_size=step_size,
         move_length=jnp.clip(unit * jnp.where(length > 0, length, 1), *safe_range(y)),
         move_descent=jnp.where(downhill, ratio(descent, squared, 1.0), 1),
-        move_inertia=jnp.where(downhill, ratio(root(dot(push, push)), length, 0.0), 0),
+        move_inertia=jnp.where(downhill, ratio(root(inertial), length, 0.0), 0),
         safeguard=safeguard,
         has_prox=state.has_prox,
     )
 
 
-def _is_finite(value: Any) -> Any:
-    if value is not None and jnp.ndim(value) != 0:
+def _is_usable(value: Any, state: AutoFistaState) -> Any:
+    """Whether the value is finite, and does not show that a slide ended above the start."""
+    if value is None:
+        return True
+    if jnp.ndim(value) != 0:
         raise ValueError(f"`value` must be the scalar f(params), got shape {jnp.shape(value)}.")
-    return True if value is None else jnp.isfinite(value)
+    after_slide = ~state.probing & (state.step_size > 0) & (state.failures == 0)
+    too_high = jnp.asarray(value).astype(state.ceiling.dtype) > state.ceiling
+    return jnp.isfinite(value) & ~(after_slide & too_high)

@@ -78,6 +78,17 @@ def test_values_keep_it_steady_on_nearly_separable_data(x64):
     assert np.abs(jax.grad(fun)(states.iterate[-1])).max() < 1e-7
 
 
+def test_it_returns_from_a_slide_up_an_exponential(x64):
+    features, counts = sklearn.datasets.load_diabetes(return_X_y=True)
+    features = np.c_[sklearn.preprocessing.scale(features), np.ones(len(counts))]
+
+    def fun(w):
+        return jnp.mean(jnp.exp(features @ w) - counts * (features @ w))
+
+    _, states = history(fun, np.zeros(11), 100)
+    assert np.abs(jax.grad(fun)(states.iterate[-1])).max() < 0.01
+
+
 def test_with_no_finite_point_it_gives_nan():
     assert np.isnan(history(jnp.log, -1.0, 5)[1].iterate[-1])
 
