@@ -170,7 +170,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     print(environment())
     compare("The ten problems", ten_problems())
-    compare("Problems on which no constant was chosen", other_problems())
+    compare("Other problems", other_problems())
 
 
 if __name__ == "__main__":
