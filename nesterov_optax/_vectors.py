@@ -5,6 +5,7 @@ which an Explicit mesh would refuse.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,7 @@ def dots(*pairs: tuple[Tree, Tree]) -> list[jax.Array]:
     return functools.reduce(optax.tree.add, map(of_leaf, *leaves), zero)
 
 
+@jax.custom_jvp
 def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
     """Short arrays share one kernel. It adds in sequence, which would lose digits on long ones."""
     first = arrays[0]
@@ -54,6 +56,12 @@ def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
         return [jnp.sum(array) for array in arrays]
     starts = [np.zeros((), first.dtype)] * len(arrays)
     return list(jax.lax.reduce(arrays, starts, optax.tree.add, range(first.ndim)))
+
+
+@_sums.defjvp
+def _sums_jvp(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    # JAX's own rule for a reduction with several outputs fails when some of them are constant.
+    return _sums(*primals), [jnp.sum(tangent) for tangent in tangents[0]]
 
 
 def largest(tree: Tree) -> jax.Array:
