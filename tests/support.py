@@ -8,8 +8,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 ROOT = Path(__file__).parent.parent
+
+
+def import_nnx():
+    """flax 0.12.12's nnx cannot be imported under jax 0.12, although its linen can."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def half_square(params):

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import nesterov_optax as nag
 from tests.methods import DISTINCT, METHODS, each
-from tests.support import half_square, run, stepper
+from tests.support import half_square, import_nnx, run, stepper
 
 pytestmark = each(METHODS)
 STEPS = 5
@@ -120,11 +120,16 @@ def test_params_and_state_can_both_be_donated(method, jit_init):
     assert_close(params, run(optimizer, start(), STEPS)[-1][0])
 
 
+def nnx_parameters():
+    nnx = import_nnx()
+    return nnx.state(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.Param)
+
+
 TREES = {
     "gaps": lambda: {"a": None, "b": {}, "c": (1.5, [jnp.ones(2)]), "d": jnp.zeros((0, 3))},
     "complex": lambda: {"z": jnp.array([1 + 2j, -1j]), "x": np.ones(2, np.float32)},
     "linen": lambda: linen.Dense(2).init(jax.random.key(0), jnp.ones(3)),
-    "nnx": lambda: nnx.state(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.Param),
+    "nnx": nnx_parameters,
 }
 
 
@@ -187,6 +192,7 @@ def test_partition_merges_groups_and_leaves_frozen_leaves(method):
 
 
 def test_nnx_optimizer_state_is_taken_as_it_is(method):
+    nnx = import_nnx()
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     plain = nnx.to_pure_dict(nnx.state(model, nnx.Param))
     optimizer = nnx.Optimizer(model, optax.chain(optax.clip(9.0), method.build()), wrt=nnx.Param)

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import nesterov_optax as nag
-from tests.support import ROOT
+from tests.support import ROOT, import_nnx
 
 # A `text` block straight after a `python` block is what that code prints.
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
@@ -23,6 +23,8 @@ def test_page(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for code, printed in EXAMPLE.findall(page.read_text()):
+        if "import nnx" in code:
+            import_nnx()
         exec(compile(code, page.name, "exec"), namespace)
         assert capsys.readouterr().out == printed
 

@@ -5,11 +5,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
-from tests.support import run
+from tests.support import import_nnx, run
 
 PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
 ONLY_A, ONLY_B = {"a": True, "b": False}, {"a": False, "b": True}
@@ -134,6 +133,7 @@ def test_nnx_optimizer_with_a_partition():
     def labels(params):
         return jax.tree.map(lambda leaf: "train" if leaf.ndim > 1 else "freeze", params)
 
+    nnx = import_nnx()
     model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     groups = optax.partition({"train": OURS, "freeze": optax.set_to_zero()}, labels)
     optimizer = nnx.Optimizer(model, groups, wrt=nnx.Param)
