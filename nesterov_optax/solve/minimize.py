@@ -129,7 +129,7 @@ def _compiled(template: arguments.Template, has_aux: bool, progress: bool) -> Ca
             aux=aux,
             residual=run.best_reading.residual,
             steps=run.steps,
-            evaluations=run.evaluations + 1 + has_aux,
+            evaluations=run.evaluations + (2 if has_aux else 1),
             status=run.status,
             converged=run.status == int(Status.CONVERGED),
         )

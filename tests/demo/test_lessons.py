@@ -43,11 +43,11 @@ def test_ravine(command, flags, distances):
 
 
 def test_the_manual_shows_what_the_commands_print(command):
-    sessions = re.findall(
+    transcripts = re.findall(
         r"```console\n\$ nesterov-optax (.*)\n([^`]*)```", (ROOT / "docs/commands.md").read_text()
     )
-    assert len(sessions) == 2
-    for arguments, printed in sessions:
+    assert len(transcripts) == 2
+    for arguments, printed in transcripts:
         assert command(*arguments.split()) == (0, printed, "")
 
 
