@@ -49,6 +49,25 @@ def _static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
+def _register(cls: Any) -> None:
+    """Puts the class into the tree's structure, on which compiled programs are cached.
+
+    Under `register_dataclass`, two classes with like fields can compare equal, so that `jit` runs
+    one operator's program for the other.
+    """
+    static = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
+    dynamic = [field.name for field in dataclasses.fields(cls) if field.name not in static]
+
+    def flatten(operator: Any) -> tuple[Any, Any]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(operator, name)) for name in dynamic]
+        return children, (cls, *(getattr(operator, name) for name in static))
+
+    def unflatten(fixed: Any, children: Any) -> Any:
+        return cls(**dict(zip([*static, *dynamic], [*fixed[1:], *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Prox:
     """A proximal operator: a pytree whose numbers are leaves, to trace, map or differentiate.
@@ -57,7 +76,7 @@ class Prox:
     """
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        _register(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
     def apply(self, params: Tree, step: ArrayLike) -> Tree:
         """Returns the minimizer of h(z) + ‖z − params‖²/(2·step). At step 0, the projection."""

@@ -78,6 +78,12 @@ def test_sets_bind_leaves_jointly_or_by_slice():
     assert_allclose(prox.l1_ball(4).apply(jnp.array([3 + 4j, 0.5j]), 1), [2.4 + 3.2j, 0], rtol=1e-6)
 
 
+def test_operators_with_like_fields_never_share_a_compiled_program():
+    factories = [prox.l1, prox.nuclear, prox.simplex, prox.l1_ball, prox.l2_ball]
+    structures = [jax.tree.structure(factory(1.0)) for factory in factories]
+    assert [structures.count(structure) for structure in structures] == [1] * len(factories)
+
+
 def test_large_inputs_are_projected_exactly():
     assert_array_equal(prox.simplex().apply(jnp.array([1e30, 1e30, 0.0]), 1), [0.5, 0.5, 0])
     assert_allclose(prox.l2_ball(1).apply(jnp.array([3e30, 4e30]), 1), [0.6, 0.8], rtol=1e-6)
