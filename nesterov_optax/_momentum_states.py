@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 
-from nesterov_optax._trees import Tree, working_dtype
+from nesterov_optax._core.trees import Tree, working_dtype
 from nesterov_optax.points import Request
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from nesterov_optax._hyperparameters import NONNEGATIVE, ScalarOrSchedule, schedule
-from nesterov_optax._trees import Tree, cast, checked_params, working_dtype
+from nesterov_optax._core.hyperparameters import NONNEGATIVE, ScalarOrSchedule, schedule
+from nesterov_optax._core.trees import Tree, cast, checked_params, working_dtype
 
 
 def weight_decay_rule(

@@ -13,7 +13,7 @@ from jax.experimental.sparse.linalg import lobpcg_standard
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from nesterov_optax._hyperparameters import (
+from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     POSITIVE,
@@ -21,7 +21,7 @@ from nesterov_optax._hyperparameters import (
     numbers,
     whole_number,
 )
-from nesterov_optax._trees import (
+from nesterov_optax._core.trees import (
     Tree,
     epsilon,
     from_real_parts,
@@ -29,7 +29,7 @@ from nesterov_optax._trees import (
     real_parts,
     widened,
 )
-from nesterov_optax._vectors import norm
+from nesterov_optax._core.vectors import norm
 from nesterov_optax.points import eval_params, lookahead_params, method_states
 from nesterov_optax.solve import arguments
 from nesterov_optax.solve.objective import checked_objective

@@ -11,14 +11,14 @@ import optax
 from jax.typing import DTypeLike
 
 from nesterov_optax import _momentum_states as states
-from nesterov_optax._hyperparameters import (
+from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     ScalarOrSchedule,
     is_traced,
     schedule,
 )
-from nesterov_optax._trees import (
+from nesterov_optax._core.trees import (
     DType,
     Scalar,
     Tree,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax import points
-from nesterov_optax._hyperparameters import (
+from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     ScalarOrSchedule,
@@ -17,8 +17,8 @@ from nesterov_optax._hyperparameters import (
     schedule,
     whole_number,
 )
-from nesterov_optax._tracing import after, run_if
-from nesterov_optax._trees import (
+from nesterov_optax._core.tracing import after, run_if
+from nesterov_optax._core.trees import (
     Tree,
     check_state,
     checked_gradients,
@@ -29,7 +29,7 @@ from nesterov_optax._trees import (
     widened,
     zeros,
 )
-from nesterov_optax._vectors import combine
+from nesterov_optax._core.vectors import combine
 from nesterov_optax.prox import HasProx
 
 

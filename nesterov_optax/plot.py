@@ -14,8 +14,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from numpy.typing import NDArray
 
-from nesterov_optax._hyperparameters import POSITIVE, number
-from nesterov_optax._trees import Tree, check_alike, inexact_arrays
+from nesterov_optax._core.hyperparameters import POSITIVE, number
+from nesterov_optax._core.trees import Tree, check_alike, inexact_arrays
 from nesterov_optax.diagnostics import Trajectory, max_stable_learning_rate
 from nesterov_optax.momentum import heavy_ball
 from nesterov_optax.points import lookahead_params

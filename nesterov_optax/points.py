@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, leaf_name
+from nesterov_optax._core.trees import Tree, leaf_name
 
 
 class Request(NamedTuple):

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nesterov_optax._hyperparameters import MOMENTUM, Schedule, number, whole_number
-from nesterov_optax._trees import Scalar, cast
+from nesterov_optax._core.hyperparameters import MOMENTUM, Schedule, number, whole_number
+from nesterov_optax._core.trees import Scalar, cast
 
 __all__ = ["nesterov_1983", "sutskever"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._trees import Tree, copied, scalar_dtype, zeros
+from nesterov_optax._core.trees import Tree, copied, scalar_dtype, zeros
 from nesterov_optax.convex import _common, _safeguard
 from nesterov_optax.points import Request
 from nesterov_optax.prox import HasProx

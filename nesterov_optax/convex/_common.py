@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._hyperparameters import POSITIVE, number
-from nesterov_optax._trees import (
+from nesterov_optax._core.hyperparameters import POSITIVE, number
+from nesterov_optax._core.trees import (
     Scalar,
     Tree,
     check_state,

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, scalar_dtype
+from nesterov_optax._core.trees import Tree, scalar_dtype
 
 _FIRST_PATIENCE = 200  # steps without a record before the first safe run
 _SAFE_SHARE = 20  # a safe run lasts this fraction of the patience

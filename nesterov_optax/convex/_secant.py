@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Scalar, Tree, epsilon
-from nesterov_optax._vectors import combine, dots, first_that_holds, ratio, root
+from nesterov_optax._core.trees import Scalar, Tree, epsilon
+from nesterov_optax._core.vectors import combine, dots, first_that_holds, ratio, root
 from nesterov_optax.convex._auto_state import AutoFistaState
 
 # The reach τ says where the minimum lies along the last move, in lengths of that move.

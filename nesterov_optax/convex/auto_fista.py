@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, epsilon
-from nesterov_optax._vectors import combine, dot, dots, largest, ratio, root, safe_range
+from nesterov_optax._core.trees import Tree, epsilon
+from nesterov_optax._core.vectors import combine, dot, dots, largest, ratio, root, safe_range
 from nesterov_optax.convex import _common, _safeguard, _secant
 from nesterov_optax.convex._auto_state import AutoFistaState, start
 from nesterov_optax.prox import Prox

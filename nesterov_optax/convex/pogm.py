@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._hyperparameters import is_traced, whole_number
-from nesterov_optax._trees import Scalar, Tree, cast, copied, scalar_dtype, zeros
-from nesterov_optax._vectors import combine, dot, normalized
+from nesterov_optax._core.hyperparameters import is_traced, whole_number
+from nesterov_optax._core.trees import Scalar, Tree, cast, copied, scalar_dtype, zeros
+from nesterov_optax._core.vectors import combine, dot, normalized
 from nesterov_optax.convex import _common
 from nesterov_optax.points import Request
 from nesterov_optax.prox import HasProx, Prox

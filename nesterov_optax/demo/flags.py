@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nesterov_optax._hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, Range
+from nesterov_optax._core.hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, Range
 
 _Number = TypeVar("_Number", int, float)
 

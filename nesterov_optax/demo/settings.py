@@ -8,7 +8,7 @@ import jax
 import optax
 
 import nesterov_optax as nag
-from nesterov_optax._trees import Tree
+from nesterov_optax._core.trees import Tree
 
 
 class Defaults(NamedTuple):

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 import nesterov_optax as nag
-from nesterov_optax._trees import Tree
+from nesterov_optax._core.trees import Tree
 from nesterov_optax.demo import data
 from nesterov_optax.demo.errors import DivergedError
 from nesterov_optax.demo.models import Classifier

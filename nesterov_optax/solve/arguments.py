@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nesterov_optax._trees import Tree
+from nesterov_optax._core.trees import Tree
 
 # The bound frees the programs, and the data, of functions that are made afresh for each call.
 CACHED_PROGRAMS = 64

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, precision
-from nesterov_optax._vectors import combine, largest, ratio
+from nesterov_optax._core.trees import Tree, precision
+from nesterov_optax._core.vectors import combine, largest, ratio
 from nesterov_optax.convex._common import proximal
 from nesterov_optax.prox import Prox
 from nesterov_optax.solve.objective import ValueAndGradient

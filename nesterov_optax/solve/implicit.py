@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._tracing import opened
-from nesterov_optax._trees import Tree, from_real_parts, precision, real_parts, scalar_dtype
-from nesterov_optax._vectors import combine, dot, norm, normalized, ratio
+from nesterov_optax._core.tracing import opened
+from nesterov_optax._core.trees import Tree, from_real_parts, precision, real_parts, scalar_dtype
+from nesterov_optax._core.vectors import combine, dot, norm, normalized, ratio
 from nesterov_optax.convex._common import proximal
 from nesterov_optax.prox import Prox
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._trees import Tree, precision, scalar_dtype
-from nesterov_optax._vectors import first_that_holds, norm, safe_range
+from nesterov_optax._core.trees import Tree, precision, scalar_dtype
+from nesterov_optax._core.vectors import first_that_holds, norm, safe_range
 from nesterov_optax.prox import Prox
 from nesterov_optax.solve.objective import ValueAndGradient
 from nesterov_optax.solve.residual import Origin, Reading, measure

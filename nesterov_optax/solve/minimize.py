@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._hyperparameters import NONNEGATIVE, is_traced, number, whole_number
-from nesterov_optax._trees import Scalar, Tree, inexact_arrays, widened
+from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
+from nesterov_optax._core.trees import Scalar, Tree, inexact_arrays, widened
 from nesterov_optax.convex.auto_fista import auto_fista
 from nesterov_optax.prox import Prox, checked
 from nesterov_optax.solve import arguments, implicit, loop

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._trees import Tree, inexact_arrays
+from nesterov_optax._core.trees import Tree, inexact_arrays
 
 ValueAndGradient: TypeAlias = Callable[[Tree], tuple[jax.Array, Tree]]
 

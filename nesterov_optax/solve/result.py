@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._hyperparameters import is_traced
-from nesterov_optax._trees import Tree
+from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.trees import Tree
 
 
 class Status(enum.IntEnum):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nesterov_optax._trees import Scalar, Tree, cast, scalar_dtype
+from nesterov_optax._core.trees import Scalar, Tree, cast, scalar_dtype
 
 _SHORT = 2048
 

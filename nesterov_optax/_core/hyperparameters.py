@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._trees import Scalar, is_complex
+from nesterov_optax._core.trees import Scalar, is_complex
 
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._trees import Tree
-from nesterov_optax._vectors import root
+from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.vectors import root
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 

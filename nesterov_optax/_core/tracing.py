@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._hyperparameters import is_traced
-from nesterov_optax._trees import Tree
+from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.trees import Tree
 
 
 def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], list[Any]]:

@@ -15,10 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nesterov_optax import _operators as operators
-from nesterov_optax._hyperparameters import NONNEGATIVE, Range, numbers
-from nesterov_optax._operators import Axis
-from nesterov_optax._trees import (
+from nesterov_optax._core.hyperparameters import NONNEGATIVE, Range, numbers
+from nesterov_optax._core.trees import (
     Tree,
     check_alike,
     inexact_arrays,
@@ -28,6 +26,8 @@ from nesterov_optax._trees import (
     widened,
     working_dtype,
 )
+from nesterov_optax.prox import _operators as operators
+from nesterov_optax.prox._operators import Axis
 
 __all__ = [
     "Prox",

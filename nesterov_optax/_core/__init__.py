@@ -1,0 +1,1 @@
+"""Tree arithmetic, argument checks and tracing, which know no method."""
