@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Tree, copied, scalar_dtype, zeros
-from nesterov_optax.convex import _common, _safeguard
+from nesterov_optax.convex import _safeguard, method
 from nesterov_optax.points import Request
 from nesterov_optax.prox import HasProx
 
@@ -32,7 +32,7 @@ class AutoFistaState(NamedTuple):
         return self.iterate
 
     def locate(self, params: Tree, request: Request) -> Tree:
-        return _common.locate(self, params, request)
+        return method.locate(self, params, request)
 
 
 def start(params: Tree, has_prox: HasProx | None) -> AutoFistaState:

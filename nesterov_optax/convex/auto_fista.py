@@ -3,7 +3,6 @@
 docs/auto-fista.md derives the step, and proves what the safeguard guarantees.
 """
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import optax
 
 from nesterov_optax._core.trees import Tree, epsilon
 from nesterov_optax._core.vectors import combine, dot, dots, largest, ratio, root, safe_range
-from nesterov_optax.convex import _common, _safeguard, _secant
+from nesterov_optax.convex import _safeguard, _secant, method
 from nesterov_optax.convex._auto_state import AutoFistaState, start
 from nesterov_optax.prox import Prox
 
@@ -49,11 +48,16 @@ def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtra
         >>> print(f"{nag.eval_params(state, params):.4f}")
         2.0000
     """
-    return _common.transformation(AutoFistaState, prox, start, functools.partial(_step, prox))
+    return method.transformation(AutoFistaState, prox, method.Rule(start, _step, fixed_rate=False))
 
 
 def _step(
-    prox: Prox | None, gradient: Tree, y: Tree, state: AutoFistaState, value: Any
+    numbers: None,
+    proximal: method.Proximal,
+    gradient: Tree,
+    y: Tree,
+    state: AutoFistaState,
+    value: Any,
 ) -> tuple[Tree, AutoFistaState]:
     size, steepness = largest(y), largest(gradient)
     finite = jnp.isfinite(size) & jnp.isfinite(steepness) & _is_usable(value, state)
@@ -91,7 +95,7 @@ def _step(
 
     s = jnp.where(probing, step_size, 0)
     descended = combine((1, anchor), (-s, anchor_gradient))
-    stepped = _common.proximal(prox, descended, s)
+    stepped = proximal(descended, s)
     plain = combine((1 / unit, optax.tree.sub(stepped, anchor)))
     # This momentum makes the next move conjugate to the last, within the prox's free directions.
     bend = combine((state.step_size / unit, secant.change))
@@ -99,7 +103,7 @@ def _step(
     weight = jnp.where(retried, growth, jnp.where(accelerating, momentum, 0))
     # A retry only rescales the last move, so it takes the plain step back out.
     inertia = combine((weight, secant.move), (jnp.where(retried, -unit, 0), plain))
-    next_y = _common.proximal(prox, optax.tree.add(descended, inertia), s)
+    next_y = proximal(optax.tree.add(descended, inertia), s)
 
     move, push = combine((1 / unit, optax.tree.sub(next_y, anchor))), combine((1 / unit, inertia))
     squared, pushed, inertial, unpushed = dots(

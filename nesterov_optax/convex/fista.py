@@ -9,7 +9,7 @@ import optax
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, number
 from nesterov_optax._core.trees import Scalar, Tree, scalar_dtype
 from nesterov_optax._core.vectors import combine, dot, normalized
-from nesterov_optax.convex import _common
+from nesterov_optax.convex import method
 from nesterov_optax.points import Request
 from nesterov_optax.prox import HasProx, Prox
 
@@ -23,7 +23,7 @@ class FistaState(NamedTuple):
         return self.iterate
 
     def locate(self, params: Tree, request: Request) -> Tree:
-        return _common.locate(self, params, request)
+        return method.locate(self, params, request)
 
 
 def fista(
@@ -67,7 +67,7 @@ def fista(
         problems, 2009. O'Donoghue and Candès, Adaptive restart for accelerated gradient schemes,
         2015.
     """
-    rate = _common.checked_rate(learning_rate)
+    rate = method.checked_rate(learning_rate)
     convexity = None
     if strong_convexity is not None:
         convexity = number("strong_convexity", strong_convexity, NONNEGATIVE)
@@ -78,22 +78,28 @@ def fista(
                 " s ≤ 1/L make it at most 1. Lower one of them."
             )
 
-    def start(params: Tree, has_prox: HasProx | None) -> FistaState:
-        return FistaState(params, jnp.ones((), scalar_dtype(params)), has_prox)
+    rule = method.Rule(_start, _step, fixed_rate=True, numbers=(rate, restart, convexity))
+    return method.transformation(FistaState, prox, rule)
 
-    def step(gradient: Tree, y: Tree, state: FistaState, value: Any) -> tuple[Tree, FistaState]:
-        t = state.fista_sequence
-        x = _common.proximal(prox, combine((1, y), (-rate, gradient)), rate)
-        advance = optax.tree.sub(x, state.iterate)
-        uphill = restart & (dot(optax.tree.sub(y, x), normalized(advance)[0]) > 0)
-        t = jnp.where(uphill, 1, t)
-        next_t = _common.next_in_sequence(t)
-        momentum = (t - 1) / next_t
-        if convexity is not None:
-            contraction = jnp.sqrt(jnp.asarray(convexity * rate, t.dtype))
-            constant = jnp.where(uphill, 0, (1 - contraction) / (1 + contraction))
-            # μ = 0 claims nothing, and the constant would be 1, which never settles.
-            momentum = jnp.where(contraction > 0, constant, momentum)
-        return combine((1, x), (momentum, advance)), FistaState(x, next_t, state.has_prox)
 
-    return _common.transformation(FistaState, prox, start, step)
+def _start(params: Tree, has_prox: HasProx | None) -> FistaState:
+    return FistaState(params, jnp.ones((), scalar_dtype(params)), has_prox)
+
+
+def _step(
+    numbers: Any, proximal: method.Proximal, gradient: Tree, y: Tree, state: FistaState, value: Any
+) -> tuple[Tree, FistaState]:
+    rate, restart, convexity = numbers
+    t = state.fista_sequence
+    x = proximal(combine((1, y), (-rate, gradient)), rate)
+    advance = optax.tree.sub(x, state.iterate)
+    uphill = restart & (dot(optax.tree.sub(y, x), normalized(advance)[0]) > 0)
+    t = jnp.where(uphill, 1, t)
+    next_t = method.next_in_sequence(t)
+    momentum = (t - 1) / next_t
+    if convexity is not None:
+        contraction = jnp.sqrt(jnp.asarray(convexity * rate, t.dtype))
+        constant = jnp.where(uphill, 0, (1 - contraction) / (1 + contraction))
+        # μ = 0 claims nothing, and the constant would be 1, which never settles.
+        momentum = jnp.where(contraction > 0, constant, momentum)
+    return combine((1, x), (momentum, advance)), FistaState(x, next_t, state.has_prox)

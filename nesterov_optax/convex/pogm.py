@@ -9,7 +9,7 @@ import optax
 from nesterov_optax._core.hyperparameters import is_traced, whole_number
 from nesterov_optax._core.trees import Scalar, Tree, cast, copied, scalar_dtype, zeros
 from nesterov_optax._core.vectors import combine, dot, normalized
-from nesterov_optax.convex import _common
+from nesterov_optax.convex import method
 from nesterov_optax.points import Request
 from nesterov_optax.prox import HasProx, Prox
 
@@ -26,7 +26,7 @@ class PogmState(NamedTuple):
         return self.iterate
 
     def locate(self, params: Tree, request: Request) -> Tree:
-        return _common.locate(self, params, request)
+        return method.locate(self, params, request)
 
 
 def pogm(
@@ -58,32 +58,38 @@ def pogm(
         Kim and Fessler, Adaptive restart of the optimized gradient method for convex
         optimization, 2018.
     """
-    rate = _common.checked_rate(learning_rate)
+    rate = method.checked_rate(learning_rate)
     if num_steps is not None and not is_traced(num_steps):
         num_steps = whole_number("num_steps", num_steps, 1)
 
-    def start(params: Tree, has_prox: HasProx | None) -> PogmState:
-        subgradient = jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), params)
-        count, t = jnp.zeros((), jnp.int32), jnp.ones((), scalar_dtype(params))
-        return PogmState(count, params, copied(params), subgradient, t, has_prox)
+    rule = method.Rule(_start, _step, fixed_rate=True, numbers=(rate, restart, num_steps))
+    return method.transformation(PogmState, prox, rule)
 
-    def step(gradient: Tree, y: Tree, state: PogmState, value: Any) -> tuple[Tree, PogmState]:
-        count, t = optax.safe_increment(state.count), state.pogm_sequence
-        is_last = False if num_steps is None else count == num_steps
-        next_t = _common.next_in_sequence(t, jnp.where(is_last, 8.0, 4.0))
-        s, beta, gamma = cast(rate, t.dtype), (t - 1) / next_t, t / next_t
 
-        u = combine((1, y), (-s, gradient))
-        advance = optax.tree.sub(u, state.descended)
-        z = combine((1, u), (beta, advance), (-gamma * s, gradient), (beta * s, state.subgradient))
-        zeta = s * (1 + beta + gamma)
-        next_y = _common.proximal(prox, z, zeta)
-        subgradient = combine((1 / zeta, optax.tree.sub(z, next_y)))
+def _start(params: Tree, has_prox: HasProx | None) -> PogmState:
+    subgradient = jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), params)
+    count, t = jnp.zeros((), jnp.int32), jnp.ones((), scalar_dtype(params))
+    return PogmState(count, params, copied(params), subgradient, t, has_prox)
 
-        # The test is on the points u − s·subgradient, which do not oscillate as y does.
-        motion = combine((1, advance), (-s, optax.tree.sub(subgradient, state.subgradient)))
-        uphill = dot(optax.tree.add(gradient, subgradient), normalized(motion)[0]) >= 0
-        next_t = jnp.where(restart & uphill, 1, next_t)
-        return next_y, PogmState(count, next_y, u, subgradient, next_t, state.has_prox)
 
-    return _common.transformation(PogmState, prox, start, step)
+def _step(
+    numbers: Any, proximal: method.Proximal, gradient: Tree, y: Tree, state: PogmState, value: Any
+) -> tuple[Tree, PogmState]:
+    rate, restart, num_steps = numbers
+    count, t = optax.safe_increment(state.count), state.pogm_sequence
+    is_last = False if num_steps is None else count == num_steps
+    next_t = method.next_in_sequence(t, jnp.where(is_last, 8.0, 4.0))
+    s, beta, gamma = cast(rate, t.dtype), (t - 1) / next_t, t / next_t
+
+    u = combine((1, y), (-s, gradient))
+    advance = optax.tree.sub(u, state.descended)
+    z = combine((1, u), (beta, advance), (-gamma * s, gradient), (beta * s, state.subgradient))
+    zeta = s * (1 + beta + gamma)
+    next_y = proximal(z, zeta)
+    subgradient = combine((1 / zeta, optax.tree.sub(z, next_y)))
+
+    # The test is on the points u − s·subgradient, which do not oscillate as y does.
+    motion = combine((1, advance), (-s, optax.tree.sub(subgradient, state.subgradient)))
+    uphill = dot(optax.tree.add(gradient, subgradient), normalized(motion)[0]) >= 0
+    next_t = jnp.where(restart & uphill, 1, next_t)
+    return next_y, PogmState(count, next_y, u, subgradient, next_t, state.has_prox)

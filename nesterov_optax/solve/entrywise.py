@@ -10,7 +10,7 @@ import optax
 
 from nesterov_optax._core.trees import Tree, precision
 from nesterov_optax._core.vectors import combine, largest, ratio
-from nesterov_optax.convex._common import proximal
+proximal = lambda prox, x, t: x if prox is None else prox.apply(x, t)  # noqa
 from nesterov_optax.prox import Prox
 from nesterov_optax.solve.objective import ValueAndGradient
 

@@ -11,7 +11,7 @@ import optax
 from nesterov_optax._core.tracing import opened
 from nesterov_optax._core.trees import Tree, from_real_parts, precision, real_parts, scalar_dtype
 from nesterov_optax._core.vectors import combine, dot, norm, normalized, ratio
-from nesterov_optax.convex._common import proximal
+proximal = lambda prox, x, t: x if prox is None else prox.apply(x, t)  # noqa
 from nesterov_optax.prox import Prox
 
 Linear: TypeAlias = Callable[[Tree], Tree]
