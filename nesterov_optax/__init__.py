@@ -16,9 +16,10 @@ from nesterov_optax.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
-from nesterov_optax.solve.result import ConvergenceError, Result, Status
+from nesterov_optax.solve.result import BadStartError, ConvergenceError, Result, Status
 
 __all__ = [
+    "BadStartError",
     "ConvergenceError",
     "Result",
     "Status",

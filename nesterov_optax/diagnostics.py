@@ -13,6 +13,7 @@ from jax.experimental.sparse.linalg import lobpcg_standard
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
+from nesterov_optax._core import arguments
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
@@ -31,7 +32,6 @@ from nesterov_optax._core.trees import (
 )
 from nesterov_optax._core.vectors import norm
 from nesterov_optax.points import eval_params, lookahead_params, method_states
-from nesterov_optax.solve import arguments
 from nesterov_optax.solve.objective import checked_objective
 
 Method: TypeAlias = Literal["sgd", "heavy_ball", "nesterov"]

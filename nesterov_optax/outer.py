@@ -30,7 +30,7 @@ from nesterov_optax._core.trees import (
     zeros,
 )
 from nesterov_optax._core.vectors import combine
-from nesterov_optax.prox import HasProx
+from nesterov_optax.prox.base import HasProx
 
 
 class AccelerateState(NamedTuple):

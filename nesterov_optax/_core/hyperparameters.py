@@ -58,8 +58,14 @@ def number(name: str, value: Any, allowed: Range) -> Scalar:
 
 def numbers(name: str, value: Any, allowed: Range) -> Any:
     """Returns `value` as a float or an array within `allowed`. A tracer outside it becomes NaN."""
-    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
-        value = jnp.asarray(value)
+    if isinstance(value, list | tuple):
+        try:
+            value = (jnp if any(map(is_traced, jax.tree.leaves(value))) else np).asarray(value)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"`{name}` holds parts of unlike shapes, so it is not one array. For a number per"
+                " leaf, use `prox.by_leaf`."
+            ) from None
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
         mend = " For a number per leaf, use `prox.by_leaf`." if isinstance(value, Mapping) else ""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from nesterov_optax._core.trees import Tree, copied, scalar_dtype, zeros
 from nesterov_optax.convex import _safeguard, method
 from nesterov_optax.points import Request
-from nesterov_optax.prox import HasProx
+from nesterov_optax.prox.base import HasProx
 
 
 class AutoFistaState(NamedTuple):

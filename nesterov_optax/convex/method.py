@@ -20,7 +20,7 @@ from nesterov_optax._core.trees import (
     widened,
 )
 from nesterov_optax.points import Request
-from nesterov_optax.prox import HasProx, Prox, checked
+from nesterov_optax.prox.base import HasProx, Prox, checked
 
 
 class ConvexState(Protocol):

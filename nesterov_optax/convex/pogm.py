@@ -11,7 +11,7 @@ from nesterov_optax._core.trees import Scalar, Tree, cast, copied, scalar_dtype,
 from nesterov_optax._core.vectors import combine, dot, normalized
 from nesterov_optax.convex import method
 from nesterov_optax.points import Request
-from nesterov_optax.prox import HasProx, Prox
+from nesterov_optax.prox.base import HasProx, Prox
 
 
 class PogmState(NamedTuple):

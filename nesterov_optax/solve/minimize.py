@@ -5,19 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
+from nesterov_optax._core import arguments, programs
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
 from nesterov_optax._core.trees import Scalar, Tree, inexact_arrays, widened
 from nesterov_optax.convex.auto_fista import auto_fista
-from nesterov_optax.prox import Prox, checked
-from nesterov_optax.solve import arguments, implicit, loop
+from nesterov_optax.convex.method import ConvexMethod, Rule
+from nesterov_optax.prox.base import Prox, checked
+from nesterov_optax.solve import driver
+from nesterov_optax.solve.failure import raising
+from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.objective import checked_objective
-from nesterov_optax.solve.progress import ProgressBar
-from nesterov_optax.solve.result import Result, Status, raising
+from nesterov_optax.solve.problem import Problem
+from nesterov_optax.solve.result import Result
+from nesterov_optax.solve.state import Task
 
-_LARGEST_BUDGET = 2**30  # which leaves room in an int32 for the count of evaluations
+_LARGEST_BUDGET = 2**28  # which leaves room in an int32 for the count of evaluations
 _METHOD_HELP = (
     "`method` must be `auto_fista`, `fista` or `pogm`, waiting to be called with `prox=`, as in"
     " `method=functools.partial(nag.fista, 0.1)`."
@@ -75,63 +79,36 @@ def minimize(
     params = widened(inexact_arrays(params, "params"))
     if optax.tree.size(params) == 0:
         raise ValueError("`params` holds no numbers to optimize.")
-    _check_method(method, checked(prox))
+    rule = _rule_of(method, checked(prox))
     if tol is not None:
         tol = number("tol", tol, NONNEGATIVE)
     if not is_traced(max_steps):
         max_steps = min(whole_number("max_steps", max_steps, 0), _LARGEST_BUDGET)
 
-    problem = (arguments.transparent(fun), args, prox, arguments.transparent(method))
-    template, arrays = arguments.separate(problem)
-    result = _compiled(template, has_aux, progress)(params, arrays, tol, max_steps)
-    return raising(result) if throw else result
+    prox = None if prox is None else prox.resolved(params)
+    layout = Layout.of(params)
+    problem = Problem(layout, _traced(fun, params, args, has_aux), prox)
+    result, marks = driver.solve(Task(problem, rule, tol, max_steps), params, progress)
+    return raising(result, layout, marks) if throw else result
 
 
-def _check_method(method: Any, prox: Prox | None) -> None:
-    """Builds the method while its numbers are concrete, so that its own checks run."""
+def _traced(fun: Callable[..., Any], params: Tree, args: Tree, has_aux: bool) -> programs.Program:
+    template, arrays = arguments.separate((arguments.transparent(fun), args))
+
+    def objective(params: Tree, *arrays: Any) -> tuple[jax.Array, Any]:
+        fun, args = template.filled(arrays)
+        return checked_objective(fun, args, has_aux)(params)
+
+    return programs.trace(objective, params, bound=arrays)
+
+
+def _rule_of(method: Any, prox: Prox | None) -> Rule:
     if isinstance(method, functools.partial) and "prox" in method.keywords:
         raise TypeError("Pass `prox` to `minimize`, which hands it on to `method`.")
     try:
-        method(prox=prox)
+        built = method(prox=prox)
     except TypeError as error:
         raise TypeError(f"{_METHOD_HELP} Calling it failed: {error}") from error
-
-
-@functools.lru_cache(maxsize=arguments.CACHED_PROGRAMS)
-def _compiled(template: arguments.Template, has_aux: bool, progress: bool) -> Callable[..., Result]:
-    bar = ProgressBar() if progress else None
-
-    def solve(params: Tree, arrays: list[Any], tol: Any, max_steps: Any) -> Result:
-        fun, args, prox, method = template.filled(jax.lax.stop_gradient(arrays))
-        value_and_gradient = jax.value_and_grad(checked_objective(fun, args, has_aux), has_aux=True)
-
-        def evaluate(x: Tree) -> tuple[jax.Array, Tree]:
-            (value, _), gradient = value_and_gradient(x)
-            return value, optax.tree.conj(gradient)
-
-        optimizer = method(prox=prox)
-        if not hasattr(jax.eval_shape(optimizer.init, params), "has_prox"):
-            raise TypeError(_METHOD_HELP)
-        start, tol = jax.lax.stop_gradient((params, tol))
-        max_steps = jnp.asarray(max_steps, jnp.int32)
-        report = None if bar is None else functools.partial(bar.report, max_steps)
-        run = jax.lax.stop_gradient(
-            loop.run(evaluate, optimizer, prox, start, tol, max_steps, report)
-        )
-
-        fun, args, prox, _ = template.filled(arrays)
-        objective = checked_objective(fun, args, has_aux)
-        solution, pushed = implicit.differentiable(lambda x: objective(x)[0], prox, run.best)
-        value, aux = objective(pushed)[0], objective(solution)[1] if has_aux else None
-        return Result(
-            params=solution,
-            value=value if prox is None else value + prox.value(pushed).astype(value.dtype),
-            aux=aux,
-            residual=run.best_reading.residual,
-            steps=run.steps,
-            evaluations=run.evaluations + (2 if has_aux else 1),
-            status=run.status,
-            converged=run.status == int(Status.CONVERGED),
-        )
-
-    return jax.jit(solve)
+    if not isinstance(built, ConvexMethod):
+        raise TypeError(_METHOD_HELP)
+    return built.rule

@@ -1,15 +1,13 @@
 """A user's objective, with its arguments bound and its output checked."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nesterov_optax._core.trees import Tree, inexact_arrays
-
-ValueAndGradient: TypeAlias = Callable[[Tree], tuple[jax.Array, Tree]]
 
 
 def checked_objective(

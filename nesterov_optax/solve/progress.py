@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from nesterov_optax.solve.loop import RUNNING, Run
+from nesterov_optax.solve.state import Phase, Run
 
 
 class ProgressBar:
@@ -20,8 +20,8 @@ class ProgressBar:
 
     def report(self, max_steps: Any, run: Run) -> None:
         # Under `vmap`, one bar follows all the lanes.
-        summary = (run.steps, run.best_reading.residual, run.status == RUNNING)
-        jax.debug.callback(self._show, max_steps, *_slowest(*jax.lax.stop_gradient(summary)))
+        summary = (run.steps, run.residual, run.phase != int(Phase.DONE))
+        jax.debug.callback(self._show, max_steps, *over_lanes(*jax.lax.stop_gradient(summary)))
 
     def _show(self, max_steps: Any, steps: Any, residual: Any, running: Any) -> None:
         if self._bar is None:
@@ -35,13 +35,14 @@ class ProgressBar:
 
 
 @jax.custom_batching.custom_vmap
-def _slowest(*summary: jax.Array) -> tuple[jax.Array, ...]:
+def over_lanes(*summary: jax.Array) -> tuple[jax.Array, ...]:
+    """The largest of each over the lanes of any `vmap`."""
     return summary
 
 
-@_slowest.def_vmap
-def _slowest_of_lanes(size: int, batched: list[bool], *summary: jax.Array) -> tuple[Any, Any]:
+@over_lanes.def_vmap
+def _over_lanes(size: int, batched: list[bool], *summary: jax.Array) -> tuple[Any, Any]:
     reduced = (
         x.max(0) if is_batched else x for x, is_batched in zip(summary, batched, strict=True)
     )
-    return _slowest(*reduced), (False,) * len(summary)
+    return over_lanes(*reduced), (False,) * len(summary)

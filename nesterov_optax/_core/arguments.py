@@ -1,6 +1,7 @@
 """Splits a call into the arrays that are traced and the rest, on which compilation is keyed."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from nesterov_optax._core.trees import Tree
 CACHED_PROGRAMS = 64
 
 
-class _Constant:
+class Constant:
     """Compares by value where that is possible, and otherwise by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -29,7 +30,7 @@ class _Constant:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+        return isinstance(other, Constant) and self._key == other._key
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class Template:
     """A tree without its arrays."""
 
     structure: Any
-    constants: tuple[_Constant | None, ...]
+    constants: tuple[Constant | None, ...]
 
-    def filled(self, arrays: list[Any]) -> Tree:
+    def filled(self, arrays: Iterable[Any]) -> Tree:
         remaining = iter(arrays)
         leaves = [next(remaining) if slot is None else slot.value for slot in self.constants]
         return self.structure.unflatten(leaves)
@@ -48,7 +49,7 @@ class Template:
 def separate(tree: Tree) -> tuple[Template, list[Any]]:
     """Floats count as arrays. Python integers and strings stay constants, to size or select."""
     leaves, structure = jax.tree.flatten(tree)
-    constants = tuple(None if _is_array(leaf) else _Constant(leaf) for leaf in leaves)
+    constants = tuple(None if _is_array(leaf) else Constant(leaf) for leaf in leaves)
     return Template(structure, constants), list(filter(_is_array, leaves))
 
 

@@ -1,0 +1,200 @@
+"""Functions traced at every call, so that compiled programs can be looked up by what they do."""
+
+import dataclasses
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from nesterov_optax._core.arguments import CACHED_PROGRAMS, Constant
+from nesterov_optax._core.trees import Tree
+
+# JAX traces these rules only when it differentiates, so they are fresh objects in every trace.
+_HAS_RULES = {"custom_jvp_call", "custom_vjp_call"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    """Compares by `key` alone."""
+
+    key: Hashable
+    jaxpr: Any = dataclasses.field(compare=False)
+    output: Any  # the structure of the result
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced function. It is a pytree whose leaves are the numbers that the function read."""
+
+    code: _Code = dataclasses.field(metadata={"static": True})
+    captured: list[Any]
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(self.code.output, outputs)
+
+    def examples(self) -> list[Any]:
+        """The shapes and dtypes of its arguments' leaves."""
+        return [_shape(variable.aval) for variable in self.code.jaxpr.invars]
+
+    def reads_last_argument(self) -> bool:
+        jaxpr = self.code.jaxpr
+        return bool(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1])
+
+
+def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> Program:
+    """Traces `function(*examples, *bound)` into a program of the examples alone.
+
+    Two programs have equal structures if they do the same to their numbers, even when they come
+    from different functions. Products are at full precision, whatever the accelerator's default.
+    """
+
+    # A fresh function, because `make_jaxpr` remembers the ones that it has seen.
+    def fresh(bound: Tree, *arguments: Tree) -> Tree:
+        return function(*arguments, *bound)
+
+    with jax.default_matmul_precision("highest"):
+        closed, shape = jax.make_jaxpr(fresh, return_shape=True)(bound, *examples)
+        jaxpr, captured = _opened(closed, jax.tree.leaves(bound))
+        key, rules = _fingerprint(jaxpr)
+        if rules:
+            key = _Rules(key, rules, jaxpr).fingerprint()
+    return Program(_Code(_Hashed(key), jaxpr, jax.tree.structure(shape)), captured)
+
+
+def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
+    """Makes constant inputs of the leading arguments, and of the floats written into the code."""
+    jaxpr = closed.jaxpr
+    variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
+    captured = [*closed.consts, *bound]
+
+    def lifted(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal) or np.asarray(atom.val).dtype.kind not in "fc":
+            return atom
+        variables.append(core.Var(atom.aval))
+        value = np.asarray(atom.val, atom.aval.dtype)
+        captured.append(value.item() if atom.aval.weak_type else value)
+        return variables[-1]
+
+    # An exponent stays, because XLA turns a known one into products and roots.
+    equations = [
+        eqn if eqn.primitive.name == "pow" else eqn.replace(invars=[*map(lifted, eqn.invars)])
+        for eqn in jaxpr.eqns
+    ]
+    inputs = jaxpr.invars[len(bound) :]
+    names = jaxpr.debug_info.with_unknown_names()
+    return core.Jaxpr(variables, inputs, jaxpr.outvars, equations, jaxpr.effects, names), captured
+
+
+class _Hashed:
+    """A key that is hashed once."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self._hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and (self is other or self.key == other.key)
+
+
+# The jaxprs of jitted functions, such as most of `jax.numpy`, recur from call to call.
+_fingerprints: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(jaxpr: Any) -> tuple[Hashable, tuple[Constant, ...]]:
+    """What a jaxpr computes, without its variables' identities, and its derivative rules."""
+    if jaxpr in _fingerprints:
+        return _fingerprints[jaxpr]  # type: ignore[no-any-return]
+    numbers: dict[Any, int] = {}
+    rules: list[Constant] = []
+
+    def atom(x: Any) -> Hashable:
+        if isinstance(x, core.Literal):
+            return x.aval, _contents(x.val)
+        return numbers.setdefault(x, len(numbers)), x.aval
+
+    def parameter(value: Any) -> Hashable:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            key, inner_rules = _fingerprint(getattr(value, "jaxpr", value))
+            rules.extend(inner_rules)
+            return key, tuple(map(_contents, getattr(value, "consts", ())))
+        if isinstance(value, tuple | list):
+            return tuple(map(parameter, value))
+        return Constant(value)
+
+    def equation(eqn: Any) -> Hashable:
+        parameters = eqn.params
+        if eqn.primitive.name in _HAS_RULES:
+            rules.extend(map(Constant, parameters.values()))
+            parameters = {"call_jaxpr": parameters["call_jaxpr"]}
+        settings = tuple((name, parameter(value)) for name, value in parameters.items())
+        return eqn.primitive, tuple(map(atom, [*eqn.invars, *eqn.outvars])), settings
+
+    inputs = tuple(map(atom, jaxpr.constvars)), tuple(map(atom, jaxpr.invars))
+    key = _Hashed((inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))))
+    _fingerprints[jaxpr] = key, tuple(rules)
+    return key, tuple(rules)
+
+
+def _contents(array: Any) -> Hashable:
+    if isinstance(array, jax.core.Tracer) or jax.dtypes.issubdtype(
+        jax.typeof(array).dtype, jax.dtypes.extended
+    ):
+        return Constant(array)
+    return hashlib.blake2b(np.ascontiguousarray(array).tobytes()).digest()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    """A jaxpr with custom derivatives, which may close over numbers of their own."""
+
+    key: Hashable
+    rules: tuple[Constant, ...]
+    jaxpr: Any = dataclasses.field(compare=False)
+
+    @functools.lru_cache(maxsize=CACHED_PROGRAMS)  # noqa: B019
+    def fingerprint(self) -> Hashable:
+        """Adds what the rules compute. If that cannot be traced, it adds the rules themselves."""
+
+        def pull_back(captured: list[Any], inputs: list[Any]) -> Any:
+            run = functools.partial(jax.core.eval_jaxpr, self.jaxpr, captured)
+            outputs, transpose = jax.vjp(run, *inputs)
+            return transpose(optax.tree.zeros_like(outputs))
+
+        shapes = [[_shape(v.aval) for v in vs] for vs in (self.jaxpr.constvars, self.jaxpr.invars)]
+        try:
+            closed = jax.make_jaxpr(pull_back)(*shapes)
+        except (TypeError, ValueError):
+            return self.key, self.rules
+        return self.key, _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))
+
+
+def _shape(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def has_forward_derivative(function: Callable[[Tree], Tree], example: Tree) -> bool:
+    """False where `function` holds a callback, or a `custom_vjp` that JAX cannot see through."""
+    try:
+        traced = jax.make_jaxpr(lambda x: jax.jvp(function, (x,), (x,)))(example)
+    except (TypeError, ValueError, NotImplementedError):
+        return False
+    return all(eqn.primitive.name != "custom_lin" for eqn in _equations(traced.jaxpr))

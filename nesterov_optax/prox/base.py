@@ -1,0 +1,225 @@
+"""What every operator is, and the checks and arithmetic that they share.
+
+Operators are written with `where`, so that their derivatives are finite at zeros and bounds, and so
+that a NaN stays a NaN.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from nesterov_optax._core.trees import (
+    Scalar,
+    Tree,
+    inexact_arrays,
+    is_complex,
+    leaf_name,
+    scalar_dtype,
+    widened,
+)
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+Sequences: TypeAlias = tuple[tuple[str, type, int], ...]  # each argument's name, type and length
+
+
+def static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def _register(cls: Any) -> None:
+    """Puts the class into the tree's structure, on which compiled programs are cached.
+
+    Under `register_dataclass`, two classes with like fields can compare equal, so that `jit` runs
+    one operator's program for the other.
+    """
+    fixed_names = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
+    dynamic = [field.name for field in dataclasses.fields(cls) if field.name not in fixed_names]
+
+    def flatten(operator: Any) -> tuple[Any, Any]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(operator, name)) for name in dynamic]
+        return children, (cls, *(getattr(operator, name) for name in fixed_names))
+
+    def unflatten(fixed: Any, children: Any) -> Any:
+        return cls(**dict(zip([*fixed_names, *dynamic], [*fixed[1:], *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+class Separable(NamedTuple):
+    """h(x) = Σ l1·|x| + l2·x²/2 on lower ≤ x ≤ upper. None leaves a part out."""
+
+    l1: Any = None
+    l2: Any = None
+    lower: Any = None
+    upper: Any = None
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Prox:
+    """A proximal operator: a pytree whose numbers are leaves, to trace, map or differentiate.
+
+    It is not callable, because `optax.inject_hyperparams` takes callables for schedules.
+    """
+
+    def __init_subclass__(cls) -> None:
+        _register(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+    def apply(self, params: Tree, step: ArrayLike) -> Tree:
+        """Returns the minimizer of h(z) + ‖z − params‖²/(2·step). At step 0, the projection."""
+        params = inexact_arrays(params, "params")
+        if not jax.tree.leaves(params):
+            return params
+        _refuse_ambiguous(getattr(self, "sequences", ()), params)
+        step, ones = jnp.asarray(step, scalar_dtype(params)), jax.tree.map(lambda _: 1.0, params)
+        moved = self.apply_scaled(widened(params), step, ones)
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), moved, params)
+
+    def value(self, params: Tree) -> jax.Array:
+        """Returns h(params). For a constraint it is 0."""
+        params = widened(inexact_arrays(params, "params"))
+        dtype = scalar_dtype(params)
+        return sum(
+            (jnp.sum(term).astype(dtype) for term in self._terms(params)), jnp.zeros((), dtype)
+        )
+
+    def _terms(self, params: Tree) -> list[jax.Array]:
+        """Arrays whose entries add up to h."""
+        return []
+
+    # The rest is what `minimize` asks of an operator, in order to solve in u = x/scale.
+
+    def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
+        """The prox of u ↦ h(scale·u). The leaves of `scale` are 1.0, or come from `tie`."""
+        raise NotImplementedError
+
+    def tie(self, scale: Tree) -> Tree:
+        """Gives the entries that must share a scale the least of theirs."""
+        return scale
+
+    def resolved(self, params: Tree) -> "Prox":
+        """The same operator with the user's functions called or traced, as they are now."""
+        return self
+
+    def separable(self, params: Tree) -> list[Separable] | None:
+        """h on each leaf, if it has that form."""
+        return None
+
+    def is_polyhedral(self) -> bool:
+        """Whether h is piecewise linear on real numbers, and takes a scale for each entry."""
+        return False
+
+    def ignores_layout(self) -> bool:
+        """Whether h stays the same when the leaves are joined into one vector."""
+        return False
+
+
+class HasProx(NamedTuple):
+    """Marks a state whose method has a prox. It holds nothing."""
+
+
+def checked(prox: Any, name: str = "`prox`") -> Prox | None:
+    """Returns `prox` if it is an operator or None."""
+    if prox is None or isinstance(prox, Prox):
+        return prox
+    if callable(prox):
+        raise TypeError(
+            f"{name} must be an operator, got the function {getattr(prox, '__name__', prox)}. Call"
+            " one of ours, as in `prox.l1(0.1)`, or wrap your own with `prox.custom(apply)`."
+        )
+    raise TypeError(
+        f"{name} must be an operator such as `prox.l1(0.1)` or None, got a {type(prox).__name__}."
+        " A tree of operators goes through `prox.by_leaf`."
+    )
+
+
+def fitted(name: str, value: Any, like: jax.Array, axis: Axis = ()) -> jax.Array:
+    """`value` as a real array that broadcasts against `like` once `axis` has length 1."""
+    axes = range(like.ndim) if axis is None else np.atleast_1d(axis).astype(int)
+    if any(not -like.ndim <= index < like.ndim for index in axes):
+        raise ValueError(
+            f"`axis`={axis} does not fit a leaf of shape {like.shape}. Use `prox.by_leaf` to"
+            " choose the leaves."
+        )
+    shape = np.array(like.shape, int)
+    shape[list(axes)] = 1
+    pairs = zip(np.shape(value)[::-1], shape[::-1], strict=False)
+    if np.ndim(value) > like.ndim or any(given not in (1, wanted) for given, wanted in pairs):
+        raise ValueError(
+            f"`{name}` has shape {np.shape(value)}, which does not broadcast to"
+            f" {tuple(shape.tolist())} for a leaf of shape {like.shape}. Use `prox.by_leaf` for a"
+            " number per leaf, and `jax.vmap` to try several."
+        )
+    return jnp.asarray(value).astype(scalar_dtype(like))
+
+
+def refuse_complex(params: Tree, operator: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if is_complex(leaf.dtype):
+            raise ValueError(
+                f"{operator} needs real numbers, but {leaf_name('params', path)} is complex. To"
+                " bound a modulus, use `prox.l2_ball` or `prox.l1_ball`."
+            )
+
+
+def sequences(**given: Any) -> Sequences:
+    """Notes the arguments that are tuples or lists, which could be meant for a leaf each."""
+    return tuple(
+        (name, type(x), len(x)) for name, x in given.items() if isinstance(x, tuple | list)
+    )
+
+
+def _refuse_ambiguous(noted: Sequences, params: Tree) -> None:
+    for name, kind, length in noted:
+        if type(params) is kind and len(params) == length > 1:
+            raise ValueError(
+                f"`{name}` and the parameters are both a {kind.__name__} of {length}, so it could"
+                " hold a number for each leaf, or be one array for all. For the first, use"
+                " `prox.by_leaf` with an operator for each leaf. For the second, pass an array."
+            )
+
+
+def squared(x: jax.Array) -> jax.Array:
+    return (x * jnp.conj(x)).real
+
+
+def with_length(x: jax.Array, length: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Rescales `x` from `length` to `wanted`."""
+    return x / jnp.where(length == 0, 1, length).astype(x.dtype) * wanted.astype(x.dtype)
+
+
+def shrink(x: jax.Array, length: jax.Array, threshold: jax.Array) -> jax.Array:
+    shrunk = x - with_length(x, length, threshold)
+    return jnp.where(length < threshold, 0, shrunk)
+
+
+def over_leaves(
+    reduce: Callable[..., jax.Array], combine: Callable[..., jax.Array], tree: Tree, axis: Axis
+) -> jax.Array:
+    """Reduces all leaves to a scalar, or the only leaf along `axis`."""
+    parts = [reduce(leaf, axis, keepdims=axis is not None) for leaf in jax.tree.leaves(tree)]
+    return functools.reduce(combine, parts)
+
+
+def least(scale: Tree, axis: Axis) -> Tree:
+    """The least entry in the place of each: of all leaves, or of each slice along `axis`."""
+    smallest = functools.partial(jnp.min, initial=jnp.inf)
+    if axis is not None:
+        return jax.tree.map(lambda d: jnp.minimum(d, smallest(d, axis, keepdims=True)), scale)
+    dtype = scalar_dtype(scale)
+    common = over_leaves(
+        smallest, jnp.minimum, jax.tree.map(lambda d: d.astype(dtype), scale), None
+    )
+    return jax.tree.map(lambda d: jnp.minimum(d, common.astype(d.dtype)), scale)
+
+
+def shared(scale: Scalar, axis: Axis) -> Scalar:
+    """The one scale of each slice of a leaf that `least` has tied."""
+    if isinstance(scale, float):
+        return scale
+    return jnp.max(scale, axis, keepdims=axis is not None, initial=0)

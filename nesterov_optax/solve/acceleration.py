@@ -1,0 +1,94 @@
+"""The phases that run the method: stretches of growing length, each judged by its end."""
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.trees import Scalar
+from nesterov_optax.solve import stopping
+from nesterov_optax.solve.result import Status
+from nesterov_optax.solve.state import Phase, Progress, Run, Task, select
+from nesterov_optax.solve.vector import Vector, choose
+
+FIRST_STRETCH = 16
+_PATIENCE = 3  # rounds in a row without a record, after which a solve has stalled
+
+
+def units(task: Task, run: Run) -> Vector:
+    """A fixed rate is in the user's units."""
+    return run.scale.d.filled(1) if task.rule.fixed_rate else run.scale.d
+
+
+def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
+    """Takes the steps that the stretch has left, or as many as fit before the next pause."""
+    problem, rule, stretch, d = task.problem, task.rule, run.stretch, units(task, run)
+
+    def proximal(u: Vector, step: Scalar) -> Vector:
+        return problem.prox(u, step, d)
+
+    def step(_: jax.Array, carry: tuple[Vector, object]) -> tuple[Vector, object]:
+        u, state = carry
+        value, gradient = jax.value_and_grad(problem.smooth)(u * d)
+        return rule.step(rule.numbers, proximal, gradient * d, u, state, value)
+
+    u = run.point.x / d
+    carry = choose(stretch.stale, (u, rule.start(u, None)), (stretch.lookahead, stretch.state))
+    left = jnp.minimum(stretch.remaining, task.max_steps - run.steps)
+    count = jnp.clip(left, 0, until - run.evaluations)
+    lookahead, state = jax.lax.fori_loop(jnp.zeros_like(count), count, step, carry)
+    return run._replace(
+        phase=select((count >= left, Phase.EVALUATE), otherwise=Phase.ACCELERATE),
+        then=select(otherwise=Phase.WEIGH),
+        steps=run.steps + count,
+        evaluations=run.evaluations + count,
+        stretch=stretch._replace(
+            lookahead=lookahead, state=state, stale=jnp.zeros((), bool), remaining=left - count
+        ),
+    )
+
+
+def weigh(task: Task, run: Run) -> Run:
+    """Keeps the stretch's end, unless it is higher than its start. The first trial is the start."""
+    trial, first = run.trial.point, run.evaluations == 1
+    rounding = stopping.value_rounding(task, run.point.value, run.size)
+    kept = first | (trial.value <= run.point.value + rounding)
+    bad_start = first & ~jnp.isfinite(trial.value)
+    run = run._replace(
+        point=choose(kept, trial, run.point),
+        start_value=jnp.where(first, trial.value, run.start_value),
+        stretch=run.stretch._replace(stale=~kept),
+        status=select(
+            (bad_start, Status.NONFINITE),
+            (trial.value == -jnp.inf, Status.NO_MINIMIZER),
+            otherwise=run.status,
+        ),
+        phase=select((bad_start | (trial.value == -jnp.inf), Phase.DONE), otherwise=Phase.SCALE),
+    )
+    return recorded(task, run)
+
+
+def recorded(task: Task, run: Run) -> Run:
+    """Notes a value that is lower than all before it by more than rounding."""
+    value, progress = run.point.value, run.progress
+    record = value + stopping.value_rounding(task, value, run.size) < progress.value
+    return run._replace(
+        progress=progress._replace(
+            value=jnp.where(record, value, progress.value), recent=progress.recent | record
+        )
+    )
+
+
+def next_round(task: Task, run: Run) -> Run:
+    """Sets up a longer stretch, or ends a solve that has stalled or spent its budget."""
+    idle = jnp.where(run.progress.recent, 0, run.progress.idle + 1)
+    spent, stalled = run.steps >= task.max_steps, idle >= _PATIENCE
+    length = run.stretch.length
+    no, endless = jnp.zeros((), bool), jnp.full_like(run.size, jnp.inf)
+    return run._replace(
+        # A stalled solve still probes, since its softest direction shows whether it ran away.
+        phase=select((stalled, Phase.PREPARE), (spent, Phase.DONE), otherwise=Phase.ACCELERATE),
+        status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
+        stretch=run.stretch._replace(length=length + length // 2, remaining=length),
+        progress=Progress(run.progress.value, run.progress.residual, no, idle),
+        correction=run.correction._replace(distance=endless, unmet=endless, softest=endless),
+        probe=run.probe._replace(valid=no, wanted=stalled),
+    )

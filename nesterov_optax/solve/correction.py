@@ -1,0 +1,199 @@
+"""The phases that set up and solve Newton's system, for a correction or for the probe."""
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.vectors import ratio
+from nesterov_optax.solve import krylov, newton, stopping
+from nesterov_optax.solve.krylov import Goal, Outcome
+from nesterov_optax.solve.result import RUNNING, Status
+from nesterov_optax.solve.scaling import extent
+from nesterov_optax.solve.state import Line, Phase, Run, Task, select
+from nesterov_optax.solve.vector import Vector, choose, each, where
+
+_FORCING = 0.1  # of the gradient: the most that a correction leaves unsolved
+_UNSOLVED = 0.25  # of the correction: the most that ‖r‖/λ adds to it, once λ is known
+_MARGIN = 32  # how far below its target the last correction takes the residual
+_SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
+_LEAST_BUDGET = 64  # products, enough to finish a small system
+_HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
+_POLISHES = 8  # corrections beyond the target, for entries that are small beside ‖u‖
+_RESCALE_BEFORE_PROBE = 0.05  # of ‖u‖: a longer way may have changed the curvature
+
+
+def _system(task: Task, run: Run) -> newton.System:
+    return newton.system(task.problem, run.point.x, run.point.gradient, run.scale, run.size)
+
+
+def prepare(task: Task, run: Run) -> Run:
+    """Measures the point, and starts a solve if the free entries have settled."""
+    problem, d, probing = task.problem, run.scale.d, run.probe.wanted
+    run = run._replace(size=stopping.size_of(run, run.point.x))
+    system, gradient = _system(task, run), run.point.gradient * d
+    mapping = problem.subgradient(system.z, problem.prox(system.z, 1.0, d), gradient, d)
+    pull = run.scale.unweighted(mapping).norm()
+
+    noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-1)))
+    target = system.target(choose(probing, noise, -system.descend(mapping)))
+    free = each(lambda x: x != 0, system.free(d.random(-1)))
+    ones = d.filled(1)
+    changed = where(each(jnp.not_equal, free, run.free), ones, 0).sum()
+    free_count = where(free, ones, 0).sum()
+    # With few free entries, a correction costs no more than the stretch that would settle them.
+    settled = (changed <= _SETTLED * free_count) | (
+        free_count <= run.stretch.length.astype(pull.dtype)
+    )
+    # At the start, a correction pays only if there may be nothing else to do.
+    near = pull <= stopping.tolerances(task).near * run.size
+    fresh = (run.steps == 0) & (run.stretch.remaining == 0) & jnp.isinf(run.correction.distance)
+    worthwhile = jnp.where(fresh, near, settled | near | ~run.progress.recent)
+
+    # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
+    surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
+    forcing = jnp.clip(jnp.nan_to_num(surprise, nan=_FORCING), problem.eps**0.5, _FORCING)
+    line = run.line._replace(origin=run.point.x / d + (mapping - gradient), subgradient=mapping)
+    return run._replace(
+        phase=select((probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
+        evaluations=run.evaluations + 2,
+        free=free,
+        line=line,
+        krylov=krylov.start(target, run.krylov.basis),
+        correction=run.correction._replace(pull=pull, forcing=forcing),
+        probe=run.probe._replace(valid=run.probe.valid & (changed <= _SETTLED * free_count)),
+    )
+
+
+def solve(task: Task, run: Run, until: jax.Array) -> Run:
+    """Iterates until the system is solved, its budget is spent, or the next pause."""
+    problem, probing, before = task.problem, run.probe.wanted, run.krylov.count
+    system = _system(task, run)
+    # A correction may cost as much as all before it. The probe is a check, not a step.
+    budget = jnp.where(
+        probing,
+        jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
+        before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
+    )
+    goal = choose(probing, Goal(_HIDDEN, 0.0, 0.0), _goal(task, run))
+    limit = jnp.minimum(budget, before + (until - run.evaluations))
+    k = krylov.advance(run.krylov, system.symmetric, goal, limit, problem.eps, problem.hessian_eps)
+    ended = (k.outcome != int(Outcome.RUNNING)) | (k.count >= budget)
+    run = run._replace(
+        krylov=k,
+        steps=run.steps + jnp.where(probing, 0, k.count - before),
+        evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
+    )
+    return choose(ended, choose(probing, _probed(run), _corrected(task, run, system)), run)
+
+
+def _softest(run: Run) -> jax.Array:
+    """λ: that of the probe, or, if that is flat, the least along which the solve has moved."""
+    probe = run.probe
+    known = jnp.where(probe.valid & ~probe.flat, probe.curvature, run.correction.softest)
+    return jnp.minimum(known, 1)
+
+
+def _goal(task: Task, run: Run) -> Goal:
+    eps, pull, softest = task.problem.eps, run.correction.pull, _softest(run)
+    aim = jnp.maximum(stopping.tolerances(task).target / _MARGIN, eps) * run.size
+    enough = jnp.maximum(jnp.minimum(softest * aim, _FORCING * pull), 8 * eps * pull)
+    singular = run.probe.valid & run.probe.flat
+    rounding = stopping.pull_rounding(task, run, run.probe.curvature)
+    return Goal(
+        enough=jnp.where(
+            singular, jnp.maximum(enough, jnp.minimum(rounding, _FORCING * pull)), enough
+        ),
+        forcing=run.correction.forcing * pull,
+        softness=jnp.where(run.probe.valid, _UNSOLVED * softest, jnp.inf),
+    )
+
+
+def _probed(run: Run) -> Run:
+    """The solution for a random target leans towards the softest direction."""
+    k = run.krylov
+    solved, unfinished = k.outcome == int(Outcome.SOLVED), k.outcome == int(Outcome.RUNNING)
+    direction: Vector = choose(solved | unfinished, k.solution, k.direction)
+    probe = run.probe._replace(
+        wanted=jnp.zeros((), bool),
+        valid=jnp.ones((), bool),
+        direction=direction * ratio(1.0, direction.norm(), 0.0),
+        curvature=jnp.where(solved | unfinished, k.softest, k.curvature),
+        flat=~(solved | unfinished),
+    )
+    running = run.status == RUNNING
+    return run._replace(
+        probe=probe,
+        status=select((running & unfinished, Status.MAX_STEPS), otherwise=run.status),
+        phase=select(
+            (~running | unfinished, Phase.DONE),
+            (k.outcome == int(Outcome.BROKEN), Phase.NEXT_ROUND),
+            otherwise=Phase.PREPARE,
+        ),
+    )
+
+
+def _corrected(task: Task, run: Run, system: newton.System) -> Run:
+    """Applies the stopping rule to a finished solve, and lays the line that its step follows."""
+    k, last, scale, limits = run.krylov, run.correction, run.scale, stopping.tolerances(task)
+    flat, negative = k.outcome == int(Outcome.FLAT), k.outcome == int(Outcome.NEGATIVE)
+    unmet = k.unit * jnp.sqrt(jnp.where(flat | negative, k.least_squared, k.squared))
+    # A direction without curvature is solved only if no more than rounding pulls along it.
+    level = (flat | negative) & (unmet <= stopping.pull_rounding(task, run, k.curvature))
+    solved = (k.outcome == int(Outcome.SOLVED)) | level
+
+    # Otherwise the step goes on along that direction, at most as far as the point is large.
+    w: Vector = choose(flat | level, k.best, k.solution) * k.unit
+    bearing = jnp.sqrt(k.direction @ k.direction)
+    onward = jnp.minimum(unmet / jnp.abs(k.curvature), extent(run.size, run.point.value))
+    w = scale.unweighted(
+        choose((flat | negative) & ~level, w + k.direction * (onward / bearing), w)
+    )
+    mapping = run.line.subgradient
+    step = scale.weighted(system.free(w) - mapping)
+    length = step.norm()
+
+    along = jnp.minimum(last.softest, jnp.where(flat | negative, k.best_softest, k.softest))
+    run = run._replace(correction=last._replace(softest=along))
+    softest = jnp.minimum(_softest(run), jnp.where(solved & ~level, k.softest, jnp.inf))
+    softest = jnp.where(level, jnp.minimum(along, 1), softest)
+    distance = jnp.where(solved, length + unmet / softest, jnp.inf)
+
+    # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
+    stagnant = ~(distance < last.distance / 2) & ~last.descended
+    size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
+    residual = stopping.relative(distance, size)
+    small = solved & (length <= limits.near * size)
+    within = residual <= limits.target
+    # An entry may be too small to show in ‖u‖, and still have far to go.
+    restless = (abs(step) > abs(run.point.x / scale.own) * limits.near).any()
+    polishing = within & restless & last.descended & (last.polished < _POLISHES)
+    final = run.probe.valid & ((within & ~polishing) | (stagnant & (residual <= limits.acceptable)))
+
+    record = residual < run.progress.residual / 2
+    unfinished = k.outcome == int(Outcome.RUNNING)
+    hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
+    hopeless |= stagnant & ~final & (run.probe.valid | ~small)
+    hopeless |= ~final & ~small & (run.steps >= task.max_steps)
+    travelled = last.travelled + stopping.relative(length, size)
+    one = jnp.ones_like(size)
+    return run._replace(
+        phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
+        then=select(otherwise=Phase.SEARCH),
+        # Each correction is a step, even one that takes no iteration, unless there is none to take.
+        steps=run.steps + ((k.count == 0) & ~small).astype(jnp.int32),
+        residual=jnp.where(solved, residual, stopping.relative(length, size)),
+        line=Line(run.line.origin, w - mapping, mapping, one, jnp.zeros_like(run.steps), 0 * one),
+        correction=run.correction._replace(
+            distance=distance,
+            size=size,
+            unmet=unmet,
+            small=small,
+            final=final,
+            polished=last.polished + polishing.astype(jnp.int32),
+            travelled=travelled,
+        ),
+        probe=run.probe._replace(valid=run.probe.valid & small, wanted=small & ~run.probe.valid),
+        progress=run.progress._replace(
+            residual=jnp.where(record, residual, run.progress.residual),
+            recent=run.progress.recent | record | unfinished,
+        ),
+    )

@@ -1,0 +1,166 @@
+"""Conjugate gradients that can pause, and that tell a soft direction from a flat one.
+
+The operator is symmetric and scaled, so that its rows have about length 1.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.vectors import dots, first_that_holds, normalized, ratio
+from nesterov_optax.solve.problem import Linear
+from nesterov_optax.solve.vector import Vector, choose, each
+
+# Residuals that are kept, to make each new one orthogonal to them again. Rounding otherwise delays
+# a small ill-conditioned solve severalfold. Large problems keep fewer, or none.
+_BASIS_VECTORS, _BASIS_NUMBERS = 32, 2**15
+_DOUBTFUL = 32  # eps: a smaller curvature may be the rounding of the product, so it is remeasured
+_AGREEMENT = 0.1  # between two measurements of a real curvature
+
+
+class Outcome(enum.IntEnum):
+    RUNNING = 0
+    SOLVED = 1
+    FLAT = 2  # `direction` has no curvature that rounding could not explain
+    NEGATIVE = 3  # `direction` has negative curvature
+    BROKEN = 4  # a product was not finite
+
+
+class Goal(NamedTuple):
+    """Stop when ‖r‖ ≤ `enough`, or when ‖r‖ ≤ `forcing` and ‖r‖ ≤ `softness`·‖solution‖."""
+
+    enough: Any
+    forcing: Any = 0.0
+    softness: Any = 0.0
+
+
+class Krylov(NamedTuple):
+    """Vectors and squares are in the `unit` of the target, which keeps them in range."""
+
+    unit: jax.Array
+    solution: Vector
+    residual: Vector
+    direction: Vector
+    best: Vector  # the solution with the least residual, since the last blows up if one is flat
+    basis: Vector
+    squared: jax.Array  # ‖residual‖²
+    least_squared: jax.Array
+    energy: jax.Array  # ⟨solution, A solution⟩
+    softest: jax.Array  # the Rayleigh quotient of `solution`
+    best_softest: jax.Array
+    curvature: jax.Array  # the Rayleigh quotient of the last direction that was tried
+    remeasuring: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    outcome: jax.Array
+
+
+def flat_curvature(eps: float) -> float:
+    """Along an exactly flat direction, what the direction's own rounding leaves stays below this."""
+    return float(eps**1.5 / 10)
+
+
+def start(target: Vector, basis: Vector | None = None) -> Krylov:
+    """`basis` is that of an earlier solve, whose memory is used again."""
+    target, unit = normalized(target)
+    if basis is None:
+        rows = min(_BASIS_VECTORS, target.size, _BASIS_NUMBERS // target.size)
+        basis = each(lambda x: jnp.broadcast_to(jnp.zeros_like(x), (rows, *x.shape)), target)
+    squared, zero, count = target @ target, target.filled(0), jnp.zeros((), jnp.int32)
+    unknown = jnp.full_like(squared, jnp.inf)
+    return Krylov(
+        unit=unit,
+        solution=zero,
+        residual=target,
+        direction=target,
+        best=zero,
+        basis=basis,
+        squared=squared,
+        least_squared=squared,
+        energy=jnp.zeros_like(squared),
+        softest=unknown,
+        best_softest=unknown,
+        curvature=unknown,
+        remeasuring=jnp.zeros((), bool),
+        count=count,
+        outcome=count + int(Outcome.RUNNING),
+    )
+
+
+def advance(
+    state: Krylov, apply: Linear, goal: Goal, limit: Any, eps: float, product_eps: float
+) -> Krylov:
+    """Iterates until there is an outcome, or `count` reaches `limit`."""
+    enough, forcing = (goal.enough / state.unit) ** 2, (goal.forcing / state.unit) ** 2
+
+    def iterate(k: Krylov) -> Krylov:
+        image = apply(k.direction)
+        bend, length, pull = dots(
+            (k.direction, image), (k.direction, k.direction), (k.direction, k.residual)
+        )
+        curvature = bend / length
+        flat = jnp.abs(curvature) <= flat_curvature(eps)
+        flat |= k.remeasuring & (jnp.abs(curvature - k.curvature) > _AGREEMENT * jnp.abs(curvature))
+        doubtful = ~flat & ~k.remeasuring & (jnp.abs(curvature) < _DOUBTFUL * product_eps)
+        moving = ~flat & ~doubtful & (curvature > 0) & (curvature < jnp.inf)
+
+        step = jnp.where(moving, pull / bend, 0)
+        solution = k.solution + k.direction * step
+        # A direction's length does not matter, so a doubtful one is tried again at another.
+        residual, basis = _orthogonalized(k, choose(moving, k.residual - image * step, k.residual))
+        residual = choose(moving, residual, k.residual)
+        squared, size = dots((residual, residual), (solution, solution))
+        kept = jnp.where(moving, squared / pull, 0.7)
+        direction = k.direction * kept + choose(moving, residual, residual.filled(0))
+
+        energy = k.energy + step * pull
+        softest, better = ratio(energy, size, jnp.inf), squared < k.least_squared
+        solved = (squared <= enough) | (squared <= jnp.minimum(forcing, goal.softness**2 * size))
+        outcome = first_that_holds(
+            (~jnp.isfinite(curvature), int(Outcome.BROKEN)),
+            (flat, int(Outcome.FLAT)),
+            (~doubtful & (curvature < 0), int(Outcome.NEGATIVE)),
+            (moving & solved, int(Outcome.SOLVED)),
+            otherwise=k.outcome,
+        )
+        return Krylov(
+            unit=k.unit,
+            solution=solution,
+            residual=residual,
+            direction=direction,
+            best=choose(better, solution, k.best),
+            basis=basis,
+            squared=squared,
+            least_squared=jnp.where(better, squared, k.least_squared),
+            energy=energy,
+            softest=softest,
+            best_softest=jnp.where(better, softest, k.best_softest),
+            curvature=curvature,
+            remeasuring=doubtful,
+            count=k.count + 1,
+            outcome=outcome,
+        )
+
+    solved = (state.outcome == int(Outcome.RUNNING)) & (state.squared <= enough)
+    state = state._replace(outcome=jnp.where(solved, int(Outcome.SOLVED), state.outcome))
+    return jax.lax.while_loop(
+        lambda k: (k.outcome == int(Outcome.RUNNING)) & (k.count < limit), iterate, state
+    )
+
+
+def _orthogonalized(k: Krylov, residual: Vector) -> tuple[Vector, Vector]:
+    """Returns `residual` without its parts along the earlier ones, and the basis of those."""
+    rows = len(k.basis.blocks[0])
+    if not rows:
+        return residual, k.basis
+    # A remeasured direction leaves a zero row. Rows past the count are an earlier solve's.
+    weight = jnp.where(k.remeasuring, 0, jax.lax.rsqrt(k.squared))
+    basis = each(lambda b, r: b.at[k.count].set(r * weight, mode="drop"), k.basis, k.residual)
+    parts = sum(
+        jnp.sum(b * r, tuple(range(1, b.ndim)))
+        for b, r in zip(basis.blocks, residual.blocks, strict=True)
+    )
+    parts = jnp.where(jnp.arange(rows, dtype=jnp.int32) <= k.count, parts, 0)
+    along = each(lambda b: jnp.sum(b * parts.reshape(rows, *[1] * (b.ndim - 1)), 0), basis)
+    return residual - along, basis

@@ -1,0 +1,135 @@
+"""What a solve carries from one phase to the next. It is never stored."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax.convex.method import Rule
+from nesterov_optax.solve.krylov import Krylov
+from nesterov_optax.solve.problem import Point, Problem
+from nesterov_optax.solve.scaling import Scale
+from nesterov_optax.solve.vector import Vector
+
+
+class Phase(enum.IntEnum):
+    """In the order in which a round runs them."""
+
+    NEXT_ROUND = 0
+    ACCELERATE = 1  # a stretch of the method
+    SURVEY = 2  # sets up the verification
+    EVALUATE = 3  # the objective at a trial point, for one of the next three
+    WEIGH = 4  # keeps or undoes a stretch
+    SEARCH = 5  # along Newton's correction
+    VERIFY = 6  # looks to both sides of a would-be answer
+    SCALE = 7
+    PREPARE = 8  # Newton's system, for the correction or the probe
+    SOLVE = 9
+    DONE = 10
+
+
+class Task(NamedTuple):
+    """What stays the same during a solve."""
+
+    problem: Problem
+    rule: Rule
+    tol: Any
+    max_steps: Any
+
+
+class Stretch(NamedTuple):
+    """A run of the method, in the units that it works in."""
+
+    lookahead: Vector
+    state: Any
+    stale: jax.Array  # whether the point or the scale has changed, so that the method restarts
+    length: jax.Array
+    remaining: jax.Array
+
+
+class Line(NamedTuple):
+    """The arc u(α) = prox(origin + α·direction), which keeps zeros and bounds exact."""
+
+    origin: Vector
+    direction: Vector
+    subgradient: Vector  # of f + h at its start
+    length: jax.Array  # α
+    tries: jax.Array
+    moved: jax.Array  # the last α that was accepted, or 0
+
+
+class Trial(NamedTuple):
+    """A point, and the chord to it from the current one."""
+
+    point: Point
+    chord: jax.Array  # its length
+    slope: jax.Array  # of f + h along it, at its end, times its length
+    first_slope: jax.Array  # likewise at its start
+
+
+class Correction(NamedTuple):
+    """What the last Newton system showed. Lengths are in the scaled norm."""
+
+    distance: jax.Array  # the stopping rule's numerator
+    size: jax.Array  # its denominator
+    pull: jax.Array  # the norm of the gradient mapping
+    forcing: jax.Array  # the share of it that the system may leave unsolved
+    unmet: jax.Array  # the norm of the system's residual
+    softest: jax.Array  # the least curvature along the corrections, in this scale
+    descended: jax.Array  # whether the last correction lowered the value by more than rounding
+    small: jax.Array  # whether it is so short that values cannot judge it
+    final: jax.Array  # whether it ends the solve, once verified
+    polished: jax.Array  # corrections that were taken although the residual was within its target
+    travelled: jax.Array  # since the scale was last checked, relative to the size
+
+
+class Probe(NamedTuple):
+    """The softest of the free directions, from a solve with a random target."""
+
+    wanted: jax.Array  # whether the next or current solve is the probe
+    valid: jax.Array
+    direction: Vector
+    curvature: jax.Array
+    flat: jax.Array  # whether that curvature is not positive
+    rising: jax.Array  # of the verification's points, how many had the slope of a wall on each side
+    sound: jax.Array  # whether none of them contradicted a minimum
+
+
+class Progress(NamedTuple):
+    """Records, and the rounds in a row that set none."""
+
+    value: jax.Array
+    residual: jax.Array
+    recent: jax.Array  # whether this round has set one
+    idle: jax.Array
+
+
+class Run(NamedTuple):
+    phase: jax.Array
+    then: jax.Array  # the phase that follows EVALUATE
+    status: jax.Array
+    steps: jax.Array
+    evaluations: jax.Array
+    start: Vector
+    start_value: jax.Array
+    point: Point
+    scale: Scale
+    size: jax.Array  # ‖u‖ when the point was last measured
+    residual: jax.Array
+    free: Vector  # the entries that the prox left free then
+    stretch: Stretch
+    line: Line
+    trial: Trial
+    krylov: Krylov
+    correction: Correction
+    probe: Probe
+    progress: Progress
+
+
+def select(*cases: tuple[Any, int], otherwise: Any) -> jax.Array:
+    """The phase or status beside the first condition that holds."""
+    chosen = jnp.asarray(int(otherwise) if isinstance(otherwise, int) else otherwise, jnp.int32)
+    for condition, value in reversed(cases):
+        chosen = jnp.where(condition, int(value), chosen)
+    return chosen

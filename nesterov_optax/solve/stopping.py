@@ -1,0 +1,77 @@
+"""The stopping rule, and what rounding allows it to ask.
+
+    residual = (‖Δ‖ + ‖r‖/λ) / ‖u‖
+
+Δ is Newton's correction, r is what its linear system left unsolved, and λ is the least curvature.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.vectors import largest, ratio, safe_range
+from nesterov_optax.solve.krylov import flat_curvature
+from nesterov_optax.solve.state import Run, Task
+from nesterov_optax.solve.vector import Vector
+
+_SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
+_ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
+_FAR_OUT = 1e3  # times the start's norm: a solve that ends here may have run away
+
+
+class Tolerances(NamedTuple):
+    target: Any  # a residual that ends the solve
+    acceptable: Any  # one that ends it once rounding has stopped progress
+    near: Any  # one that values are too coarse to judge
+
+
+def tolerances(task: Task) -> Tolerances:
+    eps = task.problem.eps
+    near = 3 * eps**0.5
+    if task.tol is None:
+        return Tolerances(eps**0.75, near, near)
+    tol = jnp.asarray(task.tol, task.problem.layout.dtype)
+    return Tolerances(tol, tol, jnp.maximum(tol, near))
+
+
+def size_of(run: Run, x: Vector) -> jax.Array:
+    """‖u‖."""
+    own = run.scale.own
+    return jnp.maximum((x / own).norm(), _SOLUTION_AT_ZERO * (run.start / own).norm())
+
+
+def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
+    return jnp.where(distance == 0, 0, ratio(distance, size, jnp.inf))
+
+
+def value_rounding(task: Task, value: jax.Array, size: jax.Array) -> jax.Array:
+    """That of the value itself, and that of squared residuals, each computed from terms of u."""
+    magnitude = jnp.abs(value)
+    return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude))
+
+
+def pull_rounding(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
+    """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
+    eps = task.problem.eps
+    # The gradient sums terms of size √f. A constant in f is no such term, hence the limit.
+    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / eps**0.25)
+    noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
+    return _ROUNDING * (eps * (terms + run.correction.pull) + noise)
+
+
+def cancelled_size(task: Task, run: Run) -> jax.Array:
+    """The yardstick for a solution that is 0 because the gradient's terms cancel: their size."""
+    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.correction.pull / task.problem.eps)
+    return terms * task.problem.eps**0.25
+
+
+def has_run_away(task: Task, run: Run) -> jax.Array:
+    """Whether the point is about to overflow, or has come down a slope that never curved."""
+    point, eps = run.point, task.problem.eps
+    horizon = safe_range(point.x)[1] * eps
+    drop, own = run.start_value - point.value, run.scale.own
+    size = (point.x / own).norm()
+    straight = (drop > 0) & (drop / size < flat_curvature(eps) * size)
+    far = size > _FAR_OUT * (run.start / own).norm()
+    return (largest(point.x) > horizon) | (point.value < -horizon) | (straight & far)
