@@ -15,7 +15,7 @@ from nesterov_optax.solve.vector import Vector, choose, each
 
 # Residuals that are kept, to make each new one orthogonal to them again. Rounding otherwise delays
 # a small ill-conditioned solve severalfold. Large problems keep fewer, or none.
-_BASIS_VECTORS, _BASIS_NUMBERS = 32, 2**15
+_BASIS_VECTORS, _BASIS_NUMBERS = 256, 2**17
 _DOUBTFUL = 32  # eps: a smaller curvature may be the rounding of the product, so it is remeasured
 _AGREEMENT = 0.1  # between two measurements of a real curvature
 
@@ -161,6 +161,6 @@ def _orthogonalized(k: Krylov, residual: Vector) -> tuple[Vector, Vector]:
         jnp.sum(b * r, tuple(range(1, b.ndim)))
         for b, r in zip(basis.blocks, residual.blocks, strict=True)
     )
-    parts = jnp.where(jnp.arange(rows, dtype=jnp.int32) <= k.count, parts, 0)
+    parts = jnp.where(jnp.arange(rows, dtype=jnp.int32) <= jnp.where(k.count < rows, k.count, -1), parts, 0)
     along = each(lambda b: jnp.sum(b * parts.reshape(rows, *[1] * (b.ndim - 1)), 0), basis)
     return residual - along, basis
