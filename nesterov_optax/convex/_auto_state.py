@@ -20,11 +20,11 @@ class AutoFistaState(NamedTuple):
     anchor_is_measured: jax.Array  # false if its gradient is interpolated
     probing: jax.Array  # whether `params` ends a move; otherwise it is to become the anchor
     retries: jax.Array  # moves in a row that were tried again at another length
-    failures: jax.Array  # would-be anchors in a row that were not finite
+    failures: jax.Array  # would-be anchors in a row that were not usable
     step_size: jax.Array  # s, or 0 before the first gradient
-    move_length: jax.Array  # the unit of all inner products, which keeps them in range
-    move_descent: jax.Array  # −s times the objective's slope along the move
-    move_inertia: jax.Array  # the length of the move's momentum term
+    move_length: jax.Array  # ‖d‖, the unit of all inner products, which keeps them in range
+    move_descent: jax.Array  # −s/‖d‖² times the slope of f + h along d, at the anchor
+    move_inertia: jax.Array  # the length of the move's momentum term, over ‖d‖
     safeguard: _safeguard.Safeguard
     has_prox: HasProx | None
 

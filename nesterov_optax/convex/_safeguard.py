@@ -1,4 +1,4 @@
-"""When `auto_fista` must give up its momentum for steps that are proven to descend."""
+"""When `auto_fista` gives up its momentum for proximal gradient steps with backtracking."""
 
 from typing import NamedTuple
 
@@ -8,21 +8,26 @@ import optax
 
 from nesterov_optax._core.trees import Tree, scalar_dtype
 
-_FIRST_PATIENCE = 200  # steps without a record before the first safe run
-_SAFE_SHARE = 20  # a safe run lasts this fraction of the patience
-_LEASH = 1e3  # how much larger than the record point a safe run's start may be
-_MAX_PATIENCE = 2**29
+_FIRST_PATIENCE = 200  # steps without a record; long, since a safe run loses the momentum
+_MAX_PATIENCE = 2**29  # so that doubling it fits in an int32
+_SAFE_SHARE = 20  # the patience over a safe run's length, which keeps its cost near 5%
+_MAX_GROWTH = 1e3  # of the refuge over the record point; the proof needs some bound
 
 
 class Safeguard(NamedTuple):
     """A record is a residual of at most half the last record."""
 
-    refuge: Tree  # the last accepted point within the leash
+    refuge: Tree  # the last accepted point that was not far larger than the record point
     record_size: jax.Array  # the largest entry of the point that set the record
     record_residual: jax.Array
     waited: jax.Array  # steps since the last record or safe run
-    patience: jax.Array
+    patience: jax.Array  # how many of those bring on a safe run
     safe_steps: jax.Array  # how many remain
+
+    @property
+    def active(self) -> jax.Array:
+        """Whether a safe run is under way."""
+        return self.safe_steps > 0
 
 
 def start(params: Tree) -> Safeguard:
@@ -57,15 +62,15 @@ def observe(
     """
     record = residual < guard.record_residual / 2
     record_size = jnp.where(record, size, guard.record_size)
-    leashed = size <= _LEASH * record_size
-    waited = jnp.where(record | (guard.safe_steps > 0), 0, optax.safe_increment(guard.waited))
+    bounded = size <= _MAX_GROWTH * record_size
+    waited = jnp.where(record | guard.active, 0, optax.safe_increment(guard.waited))
     expired = accepted & (waited >= guard.patience)
     remaining = jnp.maximum(guard.safe_steps - full_step.astype(jnp.int32), 0)
     return Safeguard(
-        refuge=optax.tree.where(accepted & leashed, point, guard.refuge),
+        refuge=optax.tree.where(accepted & bounded, point, guard.refuge),
         record_size=record_size,
         record_residual=jnp.where(record, residual, guard.record_residual),
         waited=waited,
         patience=jnp.where(expired, jnp.minimum(2 * guard.patience, _MAX_PATIENCE), guard.patience),
         safe_steps=jnp.where(expired, guard.patience // _SAFE_SHARE, remaining),
-    ), expired & ~leashed
+    ), expired & ~bounded

@@ -1,35 +1,41 @@
-"""Accelerated proximal gradient that measures its own step and momentum.
+"""Accelerated proximal gradient that measures its own step size and momentum.
 
 docs/auto-fista.md derives the step, and proves what the safeguard guarantees.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
-from nesterov_optax._core.trees import Tree, epsilon
-from nesterov_optax._core.vectors import combine, dot, dots, largest, ratio, root, safe_range
-from nesterov_optax.convex import _safeguard, _secant, method
+from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.vectors import combine, dot, dots, ratio, root, safe_range
+from nesterov_optax.convex import _line_search, _safeguard, _step_size, method
 from nesterov_optax.convex._auto_state import AutoFistaState, start
+from nesterov_optax.convex._line_search import Parabola, Secant, Trial, Verdict
 from nesterov_optax.prox import Prox
 
-_FIRST_MOVE = 2**-13  # relative to the parameters
-_ATTEMPTS = 3  # at finding a finite gradient without a step: the anchor, then the refuge twice
+_MAX_FAILURES = 3  # the anchor, then the refuge twice: no other point is left to try
 
 
 def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtraArgs:
-    """Accelerated proximal gradient with no learning rate, no line search and one gradient a step.
+    """Accelerated proximal gradient with no learning rate, and one gradient a step.
 
     From an anchor a with gradient ĝ it moved by d to y, where it is given g. With Δg = g − ĝ:
 
-        a⁺ = a + τd,  ĝ⁺ = ĝ + τΔg        τ: the minimum along d, by the secant
-        x⁺ = prox_s(a⁺ − sĝ⁺)             β = max(0, ⟨a⁺ − x⁺, Δg⟩/⟨d, Δg⟩)
-        y⁺ = prox_s(a⁺ − sĝ⁺ + βd)        s grows if τ is large, and shrinks if it is small
+        1. line search    τ: the minimum along d, by the secant
+        2. verdict        accept the move, retry it at another length, or restart
+        3. step size      s grows if τ is large, and shrinks if it is small
+        4. anchor         a⁺ = a + τd,  ĝ⁺ = ĝ + τΔg
+        5. plain step     x⁺ = prox_s(a⁺ − sĝ⁺)
+        6. momentum       β = max(0, ⟨a⁺ − x⁺, Δg⟩/⟨d, Δg⟩)
+        7. move           y⁺ = prox_s(a⁺ − sĝ⁺ + βd)
 
-    `params` holds y, and `eval_params` gives x. On a quadratic this is the conjugate gradient
-    method. Gradients are asked for only inside a constraint set, to rounding. When progress stops,
-    a safeguard takes plain steps that are proven to descend.
+    `params` holds y, and `eval_params` gives x. Without a prox β is Hestenes and Stiefel's, and on
+    a quadratic this is their conjugate gradient method. Gradients are asked for only inside a
+    constraint set, to rounding. When progress stops, a safeguard takes plain steps with
+    backtracking, which are proven to descend.
 
     Args:
         prox: The penalty or constraint h.
@@ -47,6 +53,9 @@ def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtra
         ...     params = optax.apply_updates(params, updates)
         >>> print(f"{nag.eval_params(state, params):.4f}")
         2.0000
+
+    References:
+        Hestenes and Stiefel, Methods of conjugate gradients for solving linear systems, 1952.
     """
     return method.transformation(AutoFistaState, prox, method.Rule(start, _step, fixed_rate=False))
 
@@ -59,93 +68,150 @@ def _step(
     state: AutoFistaState,
     value: Any,
 ) -> tuple[Tree, AutoFistaState]:
-    size, steepness = largest(y), largest(gradient)
-    finite = jnp.isfinite(size) & jnp.isfinite(steepness) & _is_usable(value, state)
-    y, gradient = optax.tree.where(finite, (y, gradient), (state.anchor, state.anchor_gradient))
-    secant = _secant.secant_of(gradient, y, state)
-    ample = (steepness == 0) | (state.step_size * steepness * epsilon(size.dtype) >= size)
-    fit = _secant.fit_values(state, secant, value, finite, size)
-    accepted, retried, growth = _secant.judge(state, secant, finite, fit, ample)
-
-    informative = accepted & state.probing & secant.moved
-    curved = informative & (secant.reach <= _secant.TOO_SHORT)
-    residual = jnp.where(informative, secant.residual, jnp.inf)
-    safeguard, strayed = _safeguard.observe(state.safeguard, y, size, residual, accepted, curved)
-    accelerating = (
-        curved & ~fit.misfit & (state.safeguard.safe_steps == 0) & (safeguard.safe_steps == 0)
-    )
-
-    # Slide to the minimum along the move. On a quadratic, the gradient there is exact.
-    slide = jnp.where(accelerating, secant.reach - 1, 0)
-    anchor, anchor_gradient = optax.tree.where(
-        accepted,
-        (combine((1, y), (slide, secant.move)), combine((1, gradient), (slide, secant.change))),
-        (state.anchor, state.anchor_gradient),
-    )
-    # After a failed move, measure an interpolated anchor. If that fails, go to the refuge.
-    failed_anchor = ~finite & ~state.probing
-    anchor = optax.tree.where(failed_anchor | strayed, safeguard.refuge, anchor)
-    probing = ~(failed_anchor | strayed) & (accepted | retried | state.anchor_is_measured)
-
-    starting = finite & (state.step_size == 0)
-    first_move = _FIRST_MOVE * jnp.where(size > 0, size, 1)
-    unit = jnp.clip(jnp.where(starting, first_move, state.move_length), *safe_range(y))
-    step_size = jnp.where(starting, ratio(first_move, steepness, 1.0), state.step_size * growth)
-    step_size = jnp.where(step_size > 0, jnp.clip(step_size, *safe_range(y)), 0)
-
-    s = jnp.where(probing, step_size, 0)
-    descended = combine((1, anchor), (-s, anchor_gradient))
-    stepped = proximal(descended, s)
-    plain = combine((1 / unit, optax.tree.sub(stepped, anchor)))
-    # This momentum makes the next move conjugate to the last, within the prox's free directions.
-    bend = combine((state.step_size / unit, secant.change))
-    momentum = jnp.maximum(ratio(-dot(plain, bend), secant.curvature, 0.0), 0)
-    weight = jnp.where(retried, growth, jnp.where(accelerating, momentum, 0))
-    # A retry only rescales the last move, so it takes the plain step back out.
-    inertia = combine((weight, secant.move), (jnp.where(retried, -unit, 0), plain))
-    next_y = proximal(optax.tree.add(descended, inertia), s)
-
-    move, push = combine((1 / unit, optax.tree.sub(next_y, anchor))), combine((1 / unit, inertia))
-    squared, pushed, inertial, unpushed = dots(
-        (move, move), (push, move), (push, push), (plain, plain)
-    )
-    descent = squared - pushed
-    downhill = descent > 0
-    next_y = optax.tree.where(downhill, next_y, stepped)
-    length = root(jnp.where(downhill, squared, unpushed))
-
+    """The steps of `auto_fista`'s docstring. Each replaces the fields that it decides."""
+    # 1. Line search
+    trial = _line_search.checked_trial(y, gradient, value, state)
+    secant = _line_search.secant_of(trial, state)
+    parabola = _line_search.fit_parabola(trial, secant, state)
+    # 2. Verdict
+    verdict = _line_search.judge(trial, secant, parabola, state)
+    # 3. Step size
+    growth = _step_size.growth(trial, secant, parabola, verdict, state)
+    state = _step_size.adapt(state, trial, growth)
+    # 4. Anchor
+    state, may_accelerate, strayed = _consult_safeguard(state, trial, secant, verdict)
+    accelerated = may_accelerate & ~parabola.misfit
+    state = _advance_anchor(state, trial, secant, parabola, verdict, accelerated)
+    state = _recover(state, trial, verdict, accelerated, strayed)
+    # 5. Plain step
+    plain = _plain_step(proximal, state)
     # A longer retry is a guess, and no better an answer until it has been tried.
-    iterate = optax.tree.where(retried & (growth > 1), state.iterate, stepped)
-    ceiling = jnp.where(starting, fit.value, state.ceiling) - (1 + slide) * fit.penalty_rise
-    ceiling = jnp.maximum(ceiling, jnp.minimum(fit.value, fit.value_at(slide)))
-    failures = jnp.where(failed_anchor, state.failures + 1, 0)
-    # With no finite point to return to, a NaN is more honest than standing still.
-    poison = jnp.where(failures >= _ATTEMPTS, jnp.nan, 1.0)
-    return combine((poison, next_y)), AutoFistaState(
-        iterate=combine((poison, iterate)),
-        anchor=anchor,
-        anchor_gradient=anchor_gradient,
-        anchor_value=jnp.where(accepted, fit.value_at(slide), state.anchor_value),
-        ceiling=jnp.where(accepted, ceiling, state.ceiling),
-        anchor_is_measured=probing & jnp.where(accepted, ~accelerating, state.anchor_is_measured),
+    untried = verdict.retried & (growth > 1)
+    state = state._replace(iterate=optax.tree.where(untried, state.iterate, plain.point))
+    # 6. Momentum
+    momentum = jnp.where(accelerated, _hestenes_stiefel(plain, secant, state.move_length), 0)
+    inertia = _momentum_term(momentum, growth, plain, secant, verdict, state.move_length)
+    # 7. Move
+    return _nan_if_failed(*_move(proximal, plain, inertia, state))
+
+
+def _consult_safeguard(
+    state: AutoFistaState, trial: Trial, secant: Secant, verdict: Verdict
+) -> tuple[AutoFistaState, jax.Array, jax.Array]:
+    """Also returns whether τ and the momentum may be used, and whether to go to the refuge."""
+    kept_move = verdict.accepted & state.probing & secant.moved
+    full_step = kept_move & (secant.line_minimum <= _line_search.TOO_SHORT)
+    residual = jnp.where(kept_move, secant.residual, jnp.inf)
+    safeguard, strayed = _safeguard.observe(
+        state.safeguard, trial.point, trial.size, residual, verdict.accepted, full_step
+    )
+    may_accelerate = full_step & ~state.safeguard.active & ~safeguard.active
+    return state._replace(safeguard=safeguard), may_accelerate, strayed
+
+
+def _advance_anchor(
+    state: AutoFistaState,
+    trial: Trial,
+    secant: Secant,
+    parabola: Parabola,
+    verdict: Verdict,
+    accelerated: jax.Array,
+) -> AutoFistaState:
+    """After an accepted move, a⁺ = a + τd and ĝ⁺ = ĝ + τΔg. Unless `accelerated`, a⁺ = y."""
+    past_y = jnp.where(accelerated, secant.line_minimum - 1, 0)
+    value = parabola.value_at(past_y)
+    ceiling = jnp.where(trial.is_first, parabola.value, state.ceiling)
+    ceiling -= (1 + past_y) * parabola.penalty_rise
+    advanced = {
+        "anchor": combine((1, trial.point), (past_y, secant.move)),
+        "anchor_gradient": combine((1, trial.gradient), (past_y, secant.change)),
+        "anchor_value": value,
+        # The rise of h is only a bound, and must not put an accepted point above the ceiling.
+        "ceiling": jnp.maximum(ceiling, jnp.minimum(parabola.value, value)),
+    }
+    unchanged = {name: getattr(state, name) for name in advanced}
+    return state._replace(**optax.tree.where(verdict.accepted, advanced, unchanged))
+
+
+def _recover(
+    state: AutoFistaState,
+    trial: Trial,
+    verdict: Verdict,
+    accelerated: jax.Array,
+    strayed: jax.Array,
+) -> AutoFistaState:
+    """After a rejected move, measures an interpolated anchor. If that fails, goes to the refuge."""
+    failed = ~trial.usable & ~state.probing
+    to_refuge = failed | strayed
+    probing = ~to_refuge & (verdict.accepted | verdict.retried | state.anchor_is_measured)
+    measured = jnp.where(verdict.accepted, ~accelerated, state.anchor_is_measured)
+    return state._replace(
+        anchor=optax.tree.where(to_refuge, state.safeguard.refuge, state.anchor),
+        anchor_is_measured=probing & measured,
         probing=probing,
-        retries=jnp.where(accepted, 0, state.retries + retried.astype(jnp.int32)),
-        failures=failures,
-        step_size=step_size,
+        retries=jnp.where(verdict.accepted, 0, state.retries + verdict.retried.astype(jnp.int32)),
+        failures=jnp.where(failed, state.failures + 1, 0),
+    )
+
+
+class _PlainStep(NamedTuple):
+    step_size: jax.Array  # s, or 0 to stay at an anchor whose gradient is to be measured
+    forward: Tree  # a − sĝ
+    point: Tree  # x
+    move: Tree  # x − a, in units of the last move's length
+
+
+def _plain_step(proximal: method.Proximal, state: AutoFistaState) -> _PlainStep:
+    """x = prox_s(a − sĝ)."""
+    s = jnp.where(state.probing, state.step_size, 0)
+    forward = combine((1, state.anchor), (-s, state.anchor_gradient))
+    x = proximal(forward, s)
+    move = combine((1 / state.move_length, optax.tree.sub(x, state.anchor)))
+    return _PlainStep(s, forward, x, move)
+
+
+def _hestenes_stiefel(plain: _PlainStep, secant: Secant, unit: jax.Array) -> jax.Array:
+    """β = max(0, ⟨a − x, Δg⟩/⟨d, Δg⟩). With a − x in place of sĝ, it ignores the active set."""
+    response = combine((secant.step_size / unit, secant.change))
+    return jnp.maximum(ratio(-dot(plain.move, response), secant.curvature, 0.0), 0)
+
+
+def _momentum_term(
+    momentum: jax.Array,
+    growth: jax.Array,
+    plain: _PlainStep,
+    secant: Secant,
+    verdict: Verdict,
+    unit: jax.Array,
+) -> Tree:
+    """βd. A retry only rescales d by `growth`, so its term takes the plain step back out."""
+    return combine(
+        (jnp.where(verdict.retried, growth, momentum), secant.move),
+        (jnp.where(verdict.retried, -unit, 0), plain.move),
+    )
+
+
+def _move(
+    proximal: method.Proximal, plain: _PlainStep, inertia: Tree, state: AutoFistaState
+) -> tuple[Tree, AutoFistaState]:
+    """y = prox_s(a − sĝ + βd). If y − a does not point downhill, the momentum restarts: y = x."""
+    unit = state.move_length
+    y = proximal(optax.tree.add(plain.forward, inertia), plain.step_size)
+    move, term = combine((1 / unit, optax.tree.sub(y, state.anchor))), combine((1 / unit, inertia))
+    squared, overlap, squared_term, squared_plain = dots(
+        (move, move), (term, move), (term, term), (plain.move, plain.move)
+    )
+    descent = squared - overlap  # −s⟨ĝ + the prox's subgradient, y − a⟩
+    downhill = descent > 0
+    length = root(jnp.where(downhill, squared, squared_plain))
+    return optax.tree.where(downhill, y, plain.point), state._replace(
         move_length=jnp.clip(unit * jnp.where(length > 0, length, 1), *safe_range(y)),
         move_descent=jnp.where(downhill, ratio(descent, squared, 1.0), 1),
-        move_inertia=jnp.where(downhill, ratio(root(inertial), length, 0.0), 0),
-        safeguard=safeguard,
-        has_prox=state.has_prox,
+        move_inertia=jnp.where(downhill, ratio(root(squared_term), length, 0.0), 0),
     )
 
 
-def _is_usable(value: Any, state: AutoFistaState) -> Any:
-    """Whether the value is finite, and does not show that a slide ended above the start."""
-    if value is None:
-        return True
-    if jnp.ndim(value) != 0:
-        raise ValueError(f"`value` must be the scalar f(params), got shape {jnp.shape(value)}.")
-    after_slide = ~state.probing & (state.step_size > 0) & (state.failures == 0)
-    too_high = jnp.asarray(value).astype(state.ceiling.dtype) > state.ceiling
-    return jnp.isfinite(value) & ~(after_slide & too_high)
+def _nan_if_failed(y: Tree, state: AutoFistaState) -> tuple[Tree, AutoFistaState]:
+    """With no finite point to return to, standing still would look like convergence."""
+    factor = jnp.where(state.failures >= _MAX_FAILURES, jnp.nan, 1.0)
+    return combine((factor, y)), state._replace(iterate=combine((factor, state.iterate)))

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
 from nesterov_optax import prox
-from nesterov_optax.convex import _safeguard, _secant
+from nesterov_optax.convex import _line_search, _safeguard
 from tests import problems
 
 
@@ -78,7 +78,7 @@ def test_values_keep_it_steady_on_nearly_separable_data(x64):
     assert np.abs(jax.grad(fun)(states.iterate[-1])).max() < 1e-7
 
 
-def test_it_returns_from_a_slide_up_an_exponential(x64):
+def test_it_returns_from_extrapolating_up_an_exponential(x64):
     features, counts = sklearn.datasets.load_diabetes(return_X_y=True)
     features = np.c_[sklearn.preprocessing.scale(features), np.ones(len(counts))]
 
@@ -123,17 +123,18 @@ def test_the_safeguards_premises(draw, x64):
 
 
 def test_the_safeguard_rescues_a_broken_acceleration(monkeypatch, x64):
-    """With a reach of twice the truth, fast steps slide across the valley and gain nothing."""
-    honest = _secant.secant_of
+    """With τ at twice the truth, accelerated steps cross the valley and gain nothing."""
+    honest = _line_search.secant_of
 
-    def doubled(gradient, y, state):
-        secant = honest(gradient, y, state)
-        return secant._replace(reach=secant.reach * jnp.where(state.safeguard.safe_steps > 0, 1, 2))
+    def doubled(trial, state):
+        secant = honest(trial, state)
+        factor = jnp.where(state.safeguard.active, 1, 2)
+        return secant._replace(line_minimum=factor * secant.line_minimum)
 
     def error():
         return np.abs(history(lambda x: x**2 / 2, 1.0, 3000)[1].anchor[-10:]).max()
 
-    monkeypatch.setattr(_secant, "secant_of", doubled)
+    monkeypatch.setattr(_line_search, "secant_of", doubled)
     assert error() < 1e-6
     monkeypatch.setattr(_safeguard, "_FIRST_PATIENCE", 10**6)
     assert error() > 1e-2
