@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._core.trees import Scalar, Tree, epsilon
-from nesterov_optax._core.vectors import combine, dots, largest, ratio, root
+from nesterov_optax._core.vectors import combine, dots, ratio, root
 from nesterov_optax.convex._auto_state import AutoFistaState
+from nesterov_optax.convex._largest import largest_of_each
 
 # Bounds on τ, the place of the minimum along the move: 0 is the anchor and 1 is y.
 _TOO_LONG = 1e-3  # below this, the secant spans too much to be trusted
@@ -39,7 +40,7 @@ class Trial(NamedTuple):
 
 def checked_trial(y: Tree, gradient: Tree, value: Any, state: AutoFistaState) -> Trial:
     """A trial is usable if it is finite, and is not an interpolated anchor above the start."""
-    size, gradient_size = largest(y), largest(gradient)
+    size, gradient_size = largest_of_each(y, gradient)
     usable = jnp.isfinite(size) & jnp.isfinite(gradient_size)
     if value is not None:
         if jnp.ndim(value) != 0:

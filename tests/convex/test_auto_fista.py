@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import nesterov_optax as nag
 from nesterov_optax import prox
 from nesterov_optax.convex import _line_search, _safeguard
+from nesterov_optax.convex._largest import largest_of_each
 from tests import problems
 
 
@@ -51,6 +52,17 @@ def test_on_a_quadratic_the_anchors_are_those_of_conjugate_gradients(x64):
 def test_the_state_is_four_vectors():
     leaves = jax.tree.leaves(nag.auto_fista().init(jnp.ones(7)))
     assert sum(leaf.size for leaf in leaves if leaf.ndim) == 4 * 7
+
+
+@pytest.mark.parametrize("shape", [(), (3, 5), (5000,)])
+def test_the_largest_entries_of_two_trees(shape, optimized):
+    def tree(entry):
+        return [jnp.ones(shape).at[(-1,) * len(shape)].set(entry), jnp.zeros(0), jnp.array([2j])]
+
+    both = jax.jit(largest_of_each)
+    assert both(tree(-3.0), tree(0.0)) == [3, 2]
+    assert both(tree(0.0), tree(np.nan)) == [2, np.inf]
+    assert jax.grad(lambda entry: both(tree(entry), tree(0.0))[0])(-3.0) == -1
 
 
 def test_gradients_are_asked_for_inside_the_constraint(x64):
