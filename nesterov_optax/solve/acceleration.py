@@ -6,43 +6,46 @@ import jax.numpy as jnp
 from nesterov_optax._core.trees import Scalar
 from nesterov_optax.solve import stopping
 from nesterov_optax.solve.result import Status
-from nesterov_optax.solve.state import Phase, Progress, Run, Task, select
+from nesterov_optax.solve.state import Phase, Progress, Run, Stretch, Task, select
 from nesterov_optax.solve.vector import Vector, choose
 
 FIRST_STRETCH = 16
 _PATIENCE = 3  # rounds in a row without a record, after which a solve has stalled
 
 
-def units(task: Task, run: Run) -> Vector:
-    """A fixed rate is in the user's units."""
-    return run.scale.d.filled(1) if task.rule.fixed_rate else run.scale.d
-
-
 def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
     """Takes the steps that the stretch has left, or as many as fit before the next pause."""
-    problem, rule, stretch, d = task.problem, task.rule, run.stretch, units(task, run)
+    problem, rule, stretch = task.problem, task.rule, run.stretch
+    d = run.scale.d.filled(1) if rule.fixed_rate else run.scale.d  # a rate is in the user's units
 
     def proximal(u: Vector, step: Scalar) -> Vector:
         return problem.prox(u, step, d)
 
-    def step(_: jax.Array, carry: tuple[Vector, object]) -> tuple[Vector, object]:
-        u, state = carry
-        value, gradient = jax.value_and_grad(problem.smooth)(u * d)
-        return rule.step(rule.numbers, proximal, gradient * d, u, state, value)
+    rounding = stopping.value_rounding(task, run.point.value, run.size)
 
-    u = run.point.x / d
-    carry = choose(stretch.stale, (u, rule.start(u, None)), (stretch.lookahead, stretch.state))
+    def step(_: jax.Array, last: Stretch) -> Stretch:
+        u = last.lookahead
+        value, gradient = jax.value_and_grad(problem.smooth)(u * d)
+        lookahead, state = rule.step(rule.numbers, proximal, gradient * d, u, last.state, value)
+        last = last._replace(lookahead=lookahead, state=state)
+        if rule.fixed_rate:  # whose look-ahead may be outside a constraint
+            return last._replace(best=state.iterate)
+        # An adaptive method's iterate is an untried step, which may be far too long.
+        value += problem.penalty(u * d)
+        best = choose(value <= last.lowest + rounding, u * d, last.best)
+        return last._replace(best=best, lowest=jnp.fmin(value, last.lowest))
+
+    x, no = run.point.x, jnp.zeros((), bool)
+    fresh = Stretch(x / d, rule.start(x / d, None), x, run.point.value, no, *stretch[-2:])
     left = jnp.minimum(stretch.remaining, task.max_steps - run.steps)
     count = jnp.clip(left, 0, until - run.evaluations)
-    lookahead, state = jax.lax.fori_loop(jnp.zeros_like(count), count, step, carry)
+    stretch = jax.lax.fori_loop(0 * count, count, step, choose(stretch.stale, fresh, stretch))
     return run._replace(
         phase=select((count >= left, Phase.EVALUATE), otherwise=Phase.ACCELERATE),
         then=select(otherwise=Phase.WEIGH),
         steps=run.steps + count,
         evaluations=run.evaluations + count,
-        stretch=stretch._replace(
-            lookahead=lookahead, state=state, stale=jnp.zeros((), bool), remaining=left - count
-        ),
+        stretch=stretch._replace(remaining=left - count),
     )
 
 
@@ -55,7 +58,7 @@ def weigh(task: Task, run: Run) -> Run:
     run = run._replace(
         point=choose(kept, trial, run.point),
         start_value=jnp.where(first, trial.value, run.start_value),
-        stretch=run.stretch._replace(stale=~kept),
+        stretch=run.stretch._replace(stale=~kept | first),
         status=select(
             (bad_start, Status.NONFINITE),
             (trial.value == -jnp.inf, Status.NO_MINIMIZER),
@@ -90,5 +93,5 @@ def next_round(task: Task, run: Run) -> Run:
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
         progress=Progress(run.progress.value, run.progress.residual, no, idle),
         correction=run.correction._replace(distance=endless, unmet=endless, softest=endless),
-        probe=run.probe._replace(valid=no, wanted=stalled),
+        probe=run.probe._replace(valid=no, wanted=stalled, curvature=endless),
     )

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import ratio
 from nesterov_optax.solve import krylov, newton, stopping
+from nesterov_optax.solve.acceleration import FIRST_STRETCH
 from nesterov_optax.solve.krylov import Goal, Outcome
 from nesterov_optax.solve.result import RUNNING, Status
 from nesterov_optax.solve.scaling import extent
@@ -30,7 +31,7 @@ def prepare(task: Task, run: Run) -> Run:
     problem, d, probing = task.problem, run.scale.d, run.probe.wanted
     run = run._replace(size=stopping.size_of(run, run.point.x))
     system, gradient = _system(task, run), run.point.gradient * d
-    mapping = problem.subgradient(system.z, problem.prox(system.z, 1.0, d), gradient, d)
+    mapping = problem.subgradient(system.z, 1.0, problem.prox(system.z, 1.0, d), gradient, d)
     pull = run.scale.unweighted(mapping).norm()
 
     noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-1)))
@@ -45,13 +46,13 @@ def prepare(task: Task, run: Run) -> Run:
     )
     # At the start, a correction pays only if there may be nothing else to do.
     near = pull <= stopping.tolerances(task).near * run.size
-    fresh = (run.steps == 0) & (run.stretch.remaining == 0) & jnp.isinf(run.correction.distance)
+    fresh = (run.stretch.length == FIRST_STRETCH) & ~run.probe.valid
     worthwhile = jnp.where(fresh, near, settled | near | ~run.progress.recent)
 
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
     surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
     forcing = jnp.clip(jnp.nan_to_num(surprise, nan=_FORCING), problem.eps**0.5, _FORCING)
-    line = run.line._replace(origin=run.point.x / d + (mapping - gradient), subgradient=mapping)
+    line = run.line._replace(origin=run.point.x / d, subgradient=mapping)
     return run._replace(
         phase=select((probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
         evaluations=run.evaluations + 2,
@@ -88,7 +89,7 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
 def _softest(run: Run) -> jax.Array:
     """λ: that of the probe, or, if that is flat, the least along which the solve has moved."""
     probe = run.probe
-    known = jnp.where(probe.valid & ~probe.flat, probe.curvature, run.correction.softest)
+    known = jnp.where(probe.flat | jnp.isinf(probe.curvature), run.correction.softest, probe.curvature)
     return jnp.minimum(known, 1)
 
 
@@ -103,7 +104,7 @@ def _goal(task: Task, run: Run) -> Goal:
             singular, jnp.maximum(enough, jnp.minimum(rounding, _FORCING * pull)), enough
         ),
         forcing=run.correction.forcing * pull,
-        softness=jnp.where(run.probe.valid, _UNSOLVED * softest, jnp.inf),
+        softness=_UNSOLVED * softest,
     )
 
 
@@ -122,6 +123,7 @@ def _probed(run: Run) -> Run:
     running = run.status == RUNNING
     return run._replace(
         probe=probe,
+        correction=run.correction._replace(distance=jnp.full_like(run.size, jnp.inf)),
         status=select((running & unfinished, Status.MAX_STEPS), otherwise=run.status),
         phase=select(
             (~running | unfinished, Phase.DONE),
@@ -158,14 +160,16 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     distance = jnp.where(solved, length + unmet / softest, jnp.inf)
 
     # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
-    stagnant = ~(distance < last.distance / 2) & ~last.descended
+    gain = -(mapping @ scale.unweighted(step))
+    drowned = gain <= stopping.gain_rounding(task, run, length)
+    stagnant = drowned & (distance >= last.distance / 2) & jnp.isfinite(last.distance)
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
     residual = stopping.relative(distance, size)
     small = solved & (length <= limits.near * size)
     within = residual <= limits.target
     # An entry may be too small to show in ‖u‖, and still have far to go.
     restless = (abs(step) > abs(run.point.x / scale.own) * limits.near).any()
-    polishing = within & restless & last.descended & (last.polished < _POLISHES)
+    polishing = within & restless & ~drowned & (last.polished < _POLISHES)
     final = run.probe.valid & ((within & ~polishing) | (stagnant & (residual <= limits.acceptable)))
 
     record = residual < run.progress.residual / 2
@@ -181,11 +185,12 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         # Each correction is a step, even one that takes no iteration, unless there is none to take.
         steps=run.steps + ((k.count == 0) & ~small).astype(jnp.int32),
         residual=jnp.where(solved, residual, stopping.relative(length, size)),
-        line=Line(run.line.origin, w - mapping, mapping, one, jnp.zeros_like(run.steps), 0 * one),
+        line=Line(run.line.origin, w - run.point.gradient * scale.d, mapping, one, jnp.zeros_like(run.steps), 0 * one),
         correction=run.correction._replace(
             distance=distance,
             size=size,
             unmet=unmet,
+            drowned=drowned,
             small=small,
             final=final,
             polished=last.polished + polishing.astype(jnp.int32),

@@ -45,7 +45,7 @@ def start(task: Task, x: Vector) -> Run:
         size=zero,
         residual=endless,
         free=x.filled(False, bool),
-        stretch=Stretch(x, task.rule.start(x, None), no, count + acceleration.FIRST_STRETCH, count),
+        stretch=Stretch(x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count),
         line=Line(x, nothing, nothing, zero, count, zero),
         trial=Trial(point, zero, zero, zero),
         krylov=krylov.start(nothing),
@@ -71,6 +71,7 @@ def _rescale(task: Task, run: Run) -> Run:
             softest=jnp.where(changed, jnp.inf, last.softest),
             unmet=jnp.where(changed, jnp.inf, last.unmet),
         ),
+        probe=run.probe._replace(curvature=jnp.where(changed, jnp.inf, run.probe.curvature)),
     )
     gone = stopping.has_run_away(task, run)
     return run._replace(

@@ -1,8 +1,8 @@
 """Tells a plateau of minimizers from an asymptote, where the objective only rounds to flat.
 
 A squared hinge and a logistic loss are both level far out on separated data. They differ at the
-plateau's edge. Newton's steps towards the foot of a wall shrink if it has one, as a power does, and
-keep their length if it has none, as an exponential does.
+plateau's edge. Where a wall has a foot, each tenfold rise of its slope takes several times as far as
+the last. On an exponential, each takes as far.
 """
 
 from typing import NamedTuple
@@ -20,25 +20,27 @@ from nesterov_optax.solve.vector import Vector, choose, where
 # Of ‖u‖. The first reaches back past the origin. The others look for a descent that is too gentle
 # to have curvature, as that of x³ at 0 is.
 _RAYS = (4.0, -4.0, 0.1, -0.1)
-_STEPS = 60  # down one wall
-_ENDLESS = 0.87  # the ratio of successive steps is 1 on an exponential, and 1 − 1/p on a power p
-_EVIDENCE = 4  # steps that must have been taken above the rounding
+_BISECTIONS = 30
+_LEVELS = 4  # of the slope: the wall's edge, and three tenfold rises
+_EVEN = 0.6  # the ratio of the last two distances is 1 on an exponential, and 0.46 on a fourth power
 _NAMED = 0.05  # of the largest share in the direction: smaller entries are not named
 
 
-class _Ray(NamedTuple):
-    index: jax.Array  # type: ignore[assignment]
-    distance: jax.Array  # of the next point
-    level: jax.Array  # the furthest known not to be on the wall
-    beyond: jax.Array  # the nearest known to overflow
-    step: jax.Array  # Newton's last
-    shrinkage: jax.Array  # a running mean of the ratio of successive steps
-    steps: jax.Array
-    tries: jax.Array
+class _Wall(NamedTuple):
+    """A bisection for the point of a ray at which the slope reaches each level in turn."""
+
+    count: jax.Array  # type: ignore[assignment]
+    below: jax.Array  # a share of the ray, at which the slope is under the level
+    above: jax.Array
+    slope: jax.Array  # at `above`
+    level: jax.Array
+    top: jax.Array  # the slope at the ray's end
+    found: jax.Array  # the share for each level
+    falls: jax.Array  # whether the ray's end is lower than the point
 
 
 class _Survey(NamedTuple):
-    ray: _Ray
+    ray: jax.Array
     status: jax.Array
     direction: Vector
     evaluations: jax.Array
@@ -60,69 +62,74 @@ def is_needed(run: Run) -> jax.Array:
 
 def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     """Returns the run with its last word on the status, and marks the entries that run away."""
-    problem, point, d = task.problem, run.point, run.scale.d
+    point, scale, d = run.point, run.scale, run.scale.d
     soft, blank = _directions(run)
-    size = extent(run.size, point.value)
-    noise = where(run.scale.blank, d.random(-2), 0)
-    origin = point.x / d - point.gradient * d
-    zero, count = jnp.zeros_like(size), jnp.zeros((), jnp.int32)
+    size, own = extent(run.size, point.value), abs(point.x / scale.own)
+    among_blanks = where(scale.blank, d.random(-2) * where(own > 0, own, size), 0)
 
-    def begin(index: jax.Array) -> _Ray:
-        distance = size * jnp.asarray(_RAYS, size.dtype)[index % len(_RAYS)]
-        return _Ray(index, distance, zero, zero + jnp.inf, zero, zero, count, count)
-
-    def look(survey: _Survey) -> _Survey:
-        ray = survey.ray
-        direction = run.scale.unweighted(choose(ray.index < len(_RAYS), run.probe.direction, noise))
-        z = origin + direction * ray.distance
-        u = problem.prox(z, 1.0, d)
-        found = problem.evaluate(u * d)
-        slope = problem.subgradient(z, u, found.gradient * d, d) @ (u - point.x / d)
-        rise, reach = found.value - point.value, run.size + jnp.abs(ray.distance)
-        rounding = stopping.value_rounding(task, point.value, reach)
-        falls = (rise < -rounding - problem.eps * reach * reach) & (slope < 0)
-
-        overflows = jnp.isinf(rise)
-        # A loss that cancels, as log(1 + eᶻ) − z does, is as coarse as its terms were at the start.
-        coarse = problem.eps * jnp.minimum(jnp.abs(run.start_value), reach * reach)
-        on_wall = (rise > 4 * rounding + 32 * coarse) & (slope > 0) & ~overflows
-        step = ray.distance * jnp.minimum(ratio(rise, slope, 1.0), 1)
-        shrinkage = jnp.minimum(step / ray.step, 1.1)
-        shrinkage = jnp.where(ray.steps > 1, (ray.shrinkage + shrinkage) / 2, shrinkage)
-        level = jnp.where(on_wall | overflows, ray.level, ray.distance)
-        beyond = jnp.where(overflows, ray.distance, ray.beyond)
-        bisecting = ~on_wall & (ray.steps == 0) & jnp.isfinite(beyond)
-        following = _Ray(
-            ray.index,
-            jnp.where(on_wall, ray.distance - step, (level + beyond) / 2),
-            level,
-            beyond,
-            step,
-            shrinkage,
-            ray.steps + on_wall.astype(jnp.int32),
-            ray.tries + 1,
-        )
-        # A wall whose foot is the point itself is no plateau's edge.
-        afoot = jnp.abs(step) > 0.4 * jnp.abs(ray.distance)
-        far = ray.index % len(_RAYS) < 2
-        goes_on = far & (on_wall | bisecting) & (ray.tries < _STEPS)
-        endless = ~goes_on & (ray.steps >= _EVIDENCE) & (ray.shrinkage > _ENDLESS)
+    def look(last: _Survey) -> _Survey:
+        along_softest = last.ray < len(_RAYS)
+        direction = scale.unweighted(choose(along_softest, run.probe.direction * size, among_blanks))
+        ray = direction * jnp.asarray(_RAYS, size.dtype)[last.ray % len(_RAYS)]
+        wall = _climb(task, run, ray, along_softest, is_far=last.ray % len(_RAYS) < 2)
+        first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
+        resolved = first > 16 * max(task.problem.eps, 2.0**-_BISECTIONS) * wall.found[3]
+        endless = resolved & (first > _EVEN * second) & (second > _EVEN * first)
         status = select(
-            (endless, Status.NO_MINIMIZER), (falls, Status.STALLED), otherwise=survey.status
+            (endless, Status.NO_MINIMIZER), (wall.falls, Status.STALLED), otherwise=last.status
         )
-        return _Survey(
-            choose(goes_on, following, begin(ray.index + 1)),
-            status,
-            direction,
-            survey.evaluations + 1,
-        )
+        return _Survey(last.ray + 1, status, direction, last.evaluations + wall.count)
 
     end = jnp.where(blank, 2 * len(_RAYS), len(_RAYS))
-    first = _Survey(begin(select((soft, 0), otherwise=len(_RAYS))), run.status, noise, count)
+    first = _Survey(select((soft, 0), otherwise=len(_RAYS)), run.status, d, 0 * run.steps)
     last = jax.lax.while_loop(
-        lambda s: (s.ray.index < end) & (s.status != int(Status.NO_MINIMIZER)), look, first
+        lambda s: (s.ray < end) & (s.status != int(Status.NO_MINIMIZER)), look, first
     )
     travel = abs(point.x - run.start)
     share = choose(last.evaluations > 0, abs(last.direction * (point.x / d)), travel)
     marks = share >= _NAMED * largest(share)
     return run._replace(status=last.status, evaluations=run.evaluations + last.evaluations), marks
+
+
+def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: jax.Array) -> _Wall:
+    """Looks at the end of `ray`, and measures the wall if the slope has risen there."""
+    problem, point, probe, d = task.problem, run.point, run.probe, run.scale.d
+    origin, length = point.x / d - point.gradient * d, run.scale.weighted(ray).norm()
+    # A computed direction is not quite the flat one, nor the point quite at the bottom.
+    left = jnp.nan_to_num(run.correction.distance, posinf=0)
+    blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
+    floor = jnp.where(along_softest, blur + stopping.pull_rounding(task, run, probe.curvature), 0)
+    reach = run.size + length
+    rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
+
+    def bisect(wall: _Wall) -> _Wall:
+        at_end = wall.count == 0
+        share = jnp.where(at_end, 1, (wall.below + wall.above) / 2)
+        z = origin + ray * share
+        u = problem.prox(z, 1.0, d)
+        found = problem.evaluate(u * d)
+        slope = problem.subgradient(z, 1.0, u, found.gradient * d, d) @ (u - point.x / d)
+        slope = jnp.where(found.value < jnp.inf, slope / (share * length), jnp.inf)
+        over = at_end | (slope > wall.level)
+        above, steepness = jnp.where(over, share, wall.above), jnp.where(over, slope, wall.slope)
+        done = ~at_end & (wall.count % _BISECTIONS == 0)
+        index = wall.count // _BISECTIONS - 1
+        level = 10 * jnp.where(index == 0, steepness, wall.level)
+        return _Wall(
+            count=wall.count + 1,
+            below=jnp.where(over, wall.below, share),
+            above=jnp.where(done, 1, above),
+            slope=steepness,
+            level=jnp.where(done, level, wall.level),
+            top=jnp.where(at_end, slope, wall.top),
+            found=jnp.where(done, wall.found.at[index].set(above), wall.found),
+            falls=wall.falls | (at_end & (found.value < point.value - rounding) & (slope < 0)),
+        )
+
+    def is_open(wall: _Wall) -> jax.Array:
+        high_enough = is_far & (wall.top > wall.level) & (wall.count <= _LEVELS * _BISECTIONS)
+        return (wall.count == 0) | high_enough
+
+    zero, no = jnp.zeros_like(length), jnp.zeros((), bool)
+    first = _Wall(0 * run.steps, zero, zero + 1, zero, 4 * floor, zero, jnp.zeros(_LEVELS, zero.dtype), no)
+    return jax.lax.while_loop(is_open, bisect, first)

@@ -93,16 +93,16 @@ class Problem:
         moved = self.operator.apply_scaled(self._unpacked(u), step, self._unpacked_scale(scale))
         return self._packed(moved)
 
-    def prox_jacobian(self, z: Vector, scale: Vector) -> Linear:
-        """D, at step 1. It is symmetric, and is 0 where h holds the prox's output still."""
-        apply = functools.partial(self.prox, step=1.0, scale=scale)
+    def prox_jacobian(self, z: Vector, scale: Vector, step: Scalar = 1.0) -> Linear:
+        """D. It is symmetric, and is 0 where h holds the prox's output still."""
+        apply = functools.partial(self.prox, step=step, scale=scale)
         if self._has_prox_jacobian:
             return jax.linearize(apply, z)[1]  # type: ignore[no-any-return]
         return _differences(apply, z, z.norm() * self.eps ** (1 / 6), self.eps)
 
-    def subgradient(self, z: Vector, p: Vector, gradient: Vector, scale: Vector) -> Vector:
-        """g + s, where s = z − p is the subgradient of h at p = prox(z), all in u."""
-        rough = gradient + (z - p)
+    def subgradient(self, z: Vector, step: Scalar, p: Vector, gradient: Vector, scale: Vector) -> Vector:
+        """g + s, where s = (z − p)/step is the subgradient of h at p = prox(z), all in u."""
+        rough = gradient + (z - p) / step
         if self.operator is None:
             return gradient
         if not self._has_prox_jacobian:
@@ -111,12 +111,12 @@ class Problem:
         # prox's derivative in its step is −Ds, and carries none.
         one = jnp.ones((), self.layout.dtype)
         apply = functools.partial(self.prox, scale=scale)
-        along = jax.jvp(apply, (z, one), (gradient, -one))[1]
-        refined: Vector = along + (rough - self.prox_jacobian(z, scale)(rough))
+        along = jax.jvp(apply, (z, one * step), (gradient, -one))[1]
+        refined: Vector = along + (rough - self.prox_jacobian(z, scale, step)(rough))
         if self._separable is not None:
             return refined
         # JAX's derivative of a user's operator may be wrong, as that of a bisection is.
-        rounding = 16 * self.eps * jnp.sqrt((z * z + gradient * gradient).sum())
+        rounding = 16 * self.eps * (abs(z) / step + abs(gradient)).norm()
         return where(abs(refined - rough) <= rounding, refined, rough)
 
     @property

@@ -23,11 +23,11 @@ def evaluate(task: Task, run: Run) -> Run:
     """The one place for all single evaluations, so that the objective is compiled once for them."""
     problem, line, scale, d = task.problem, run.line, run.scale, run.scale.d
     z = line.origin + line.direction * line.length
-    u = problem.prox(z, 1.0, d)
-    iterate = run.stretch.state.iterate * acceleration.units(task, run)
-    point = problem.evaluate(choose(run.then == int(Phase.WEIGH), iterate, u * d))
+    step = jnp.where(run.then == int(Phase.SEARCH), line.length, 1)
+    u = problem.prox(z, step, d)
+    point = problem.evaluate(choose(run.then == int(Phase.WEIGH), run.stretch.best, u * d))
     chord = u - run.point.x / d
-    weighted, subgradient = scale.weighted(chord), problem.subgradient(z, u, point.gradient * d, d)
+    weighted, subgradient = scale.weighted(chord), problem.subgradient(z, step, u, point.gradient * d, d)
     squared, slope, first = dots(
         (weighted, weighted), (subgradient, chord), (line.subgradient, chord)
     )
@@ -48,15 +48,16 @@ def search(task: Task, run: Run) -> Run:
     drowned = rise <= rounding + task.problem.eps * run.size * run.size
     downhill = drowned & (trial.first_slope + trial.slope < 0)
     extending = line.moved > 0
+    trusted = correction.small & correction.drowned
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0),
-        lower | downhill | (correction.small & (rise <= rounding)),
+        lower | downhill | (trusted & drowned),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= (trial.point.value > -jnp.inf) & (trial.chord > 0)
-    retry = ~accepted & ~extending & (line.tries < _BACKTRACKS) & ~correction.small
+    retry = ~accepted & ~extending & (line.tries < _BACKTRACKS) & ~trusted
     # The minimum of the parabola through both values, with the first slope.
     share = ratio(-trial.first_slope, 2 * (rise - trial.first_slope), 0.5)
     factor = jnp.where(extend, 2, jnp.clip(jnp.nan_to_num(share), 0.1, 0.5))
@@ -67,12 +68,11 @@ def search(task: Task, run: Run) -> Run:
         point=choose(accepted, trial.point, run.point),
         line=line._replace(length=line.length * factor, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
-        correction=correction._replace(descended=extending | (accepted & lower)),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final, Phase.SURVEY),
             (rescale, Phase.SCALE),
-            (correction.small | (moved >= _TRUSTED), Phase.PREPARE),
+            (trusted | (moved >= _TRUSTED), Phase.PREPARE),
             otherwise=Phase.NEXT_ROUND,
         ),
     )
@@ -84,8 +84,7 @@ def survey(task: Task, run: Run) -> Run:
     d, line = run.scale.d, run.line
     reach = stopping.tolerances(task).near * extent(run.correction.size, run.point.value)
     line = line._replace(
-        # The subgradient of h has not changed over so short a step.
-        origin=line.origin + line.direction * line.moved,
+        origin=run.point.x / d - run.point.gradient * d,
         direction=run.scale.unweighted(run.probe.direction) * reach,
         length=jnp.full_like(reach, _LOOKS[0]),
         tries=jnp.zeros_like(line.tries),

@@ -43,13 +43,18 @@ class Stretch(NamedTuple):
 
     lookahead: Vector
     state: Any
+    best: Vector  # where it ends, in the user's units
+    lowest: jax.Array
     stale: jax.Array  # whether the point or the scale has changed, so that the method restarts
     length: jax.Array
     remaining: jax.Array
 
 
 class Line(NamedTuple):
-    """The arc u(α) = prox(origin + α·direction), which keeps zeros and bounds exact."""
+    """The arc u(α) = prox_t(origin + α·direction), which keeps zeros and bounds exact.
+
+    In the search t = α, so that the arc starts at the point. In the verification t = 1.
+    """
 
     origin: Vector
     direction: Vector
@@ -77,8 +82,8 @@ class Correction(NamedTuple):
     forcing: jax.Array  # the share of it that the system may leave unsolved
     unmet: jax.Array  # the norm of the system's residual
     softest: jax.Array  # the least curvature along the corrections, in this scale
-    descended: jax.Array  # whether the last correction lowered the value by more than rounding
-    small: jax.Array  # whether it is so short that values cannot judge it
+    drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
+    small: jax.Array  # whether it is near enough to the tolerance for the probe
     final: jax.Array  # whether it ends the solve, once verified
     polished: jax.Array  # corrections that were taken although the residual was within its target
     travelled: jax.Array  # since the scale was last checked, relative to the size

@@ -51,6 +51,12 @@ def value_rounding(task: Task, value: jax.Array, size: jax.Array) -> jax.Array:
     return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude))
 
 
+def gain_rounding(task: Task, run: Run, length: jax.Array) -> jax.Array:
+    """What rounding may promise for a step of `length`: it blurs the value, and u itself."""
+    blur = _ROUNDING * task.problem.eps * run.size
+    return value_rounding(task, run.point.value, run.size) + _ROUNDING * blur * length
+
+
 def pull_rounding(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
     """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
     eps = task.problem.eps
