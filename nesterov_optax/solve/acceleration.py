@@ -55,8 +55,10 @@ def weigh(task: Task, run: Run) -> Run:
     rounding = stopping.value_rounding(task, run.point.value, run.size)
     kept = first | (trial.value <= run.point.value + rounding)
     bad_start = first & ~jnp.isfinite(trial.value)
+    point = choose(kept, trial, run.point)
     run = run._replace(
-        point=choose(kept, trial, run.point),
+        point=point,
+        face=-point.gradient * run.scale.d,
         start_value=jnp.where(first, trial.value, run.start_value),
         stretch=run.stretch._replace(stale=~kept | first),
         status=select(
@@ -92,6 +94,6 @@ def next_round(task: Task, run: Run) -> Run:
         status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
         progress=Progress(run.progress.value, run.progress.residual, no, idle),
-        correction=run.correction._replace(distance=endless, unmet=endless, softest=endless),
+        correction=run.correction._replace(distance=endless, unmet=endless, softest=endless, wavered=no, cut_short=no),
         probe=run.probe._replace(valid=no, wanted=stalled, curvature=endless),
     )

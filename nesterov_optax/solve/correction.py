@@ -9,7 +9,7 @@ from nesterov_optax.solve.acceleration import FIRST_STRETCH
 from nesterov_optax.solve.krylov import Goal, Outcome
 from nesterov_optax.solve.result import RUNNING, Status
 from nesterov_optax.solve.scaling import extent
-from nesterov_optax.solve.state import Line, Phase, Run, Task, select
+from nesterov_optax.solve.state import Phase, Run, Task, select
 from nesterov_optax.solve.vector import Vector, choose, each, where
 
 _FORCING = 0.1  # of the gradient: the most that a correction leaves unsolved
@@ -19,48 +19,52 @@ _SETTLED = 0.02  # the share of the free entries that may have changed in a stre
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 _HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
 _POLISHES = 8  # corrections beyond the target, for entries that are small beside ‖u‖
-_RESCALE_BEFORE_PROBE = 0.05  # of ‖u‖: a longer way may have changed the curvature
 
 
 def _system(task: Task, run: Run) -> newton.System:
-    return newton.system(task.problem, run.point.x, run.point.gradient, run.scale, run.size)
+    return newton.system(task.problem, run.point.x, run.face, run.scale, run.size)
+
+
+def _free_entries(free: newton.Linear, like: Vector) -> Vector:
+    return each(lambda x: x != 0, free(like.random(-1)))
 
 
 def prepare(task: Task, run: Run) -> Run:
-    """Measures the point, and starts a solve if the free entries have settled."""
+    """Measures the point, and starts a solve if the active set has settled."""
     problem, d, probing = task.problem, run.scale.d, run.probe.wanted
     run = run._replace(size=stopping.size_of(run, run.point.x))
-    system, gradient = _system(task, run), run.point.gradient * d
-    mapping = problem.subgradient(system.z, 1.0, problem.prox(system.z, 1.0, d), gradient, d)
+    system, u, gradient = _system(task, run), run.point.x / d, run.point.gradient * d
+    held = problem.prox(system.z, 1.0, d)
+    mapping = problem.subgradient(system.z, 1.0, held, gradient, d, of_pinned=u - held)
     pull = run.scale.unweighted(mapping).norm()
-
     noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-1)))
     target = system.target(choose(probing, noise, -system.descend(mapping)))
-    free = each(lambda x: x != 0, system.free(d.random(-1)))
-    ones = d.filled(1)
+
+    free, ones = _free_entries(system.free, d), d.filled(1)
     changed = where(each(jnp.not_equal, free, run.free), ones, 0).sum()
     free_count = where(free, ones, 0).sum()
+    settled = changed <= _SETTLED * free_count
     # With few free entries, a correction costs no more than the stretch that would settle them.
-    settled = (changed <= _SETTLED * free_count) | (
-        free_count <= run.stretch.length.astype(pull.dtype)
+    cheap = free_count <= run.stretch.length.astype(pull.dtype)
+    near = pull <= stopping.tolerances(task).near * run.size
+    worthwhile = jnp.where(
+        run.correction.cut_short, cheap & (changed > 0), settled | cheap | ~run.progress.recent
     )
     # At the start, a correction pays only if there may be nothing else to do.
-    near = pull <= stopping.tolerances(task).near * run.size
     fresh = (run.stretch.length == FIRST_STRETCH) & ~run.probe.valid
-    worthwhile = jnp.where(fresh, near, settled | near | ~run.progress.recent)
+    worthwhile = jnp.where(fresh, near, worthwhile)
 
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
     surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
     forcing = jnp.clip(jnp.nan_to_num(surprise, nan=_FORCING), problem.eps**0.5, _FORCING)
-    line = run.line._replace(origin=run.point.x / d, subgradient=mapping)
     return run._replace(
         phase=select((probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
         evaluations=run.evaluations + 2,
         free=free,
-        line=line,
+        line=run.line._replace(origin=u, bias=mapping - gradient, subgradient=mapping),
         krylov=krylov.start(target, run.krylov.basis),
         correction=run.correction._replace(pull=pull, forcing=forcing),
-        probe=run.probe._replace(valid=run.probe.valid & (changed <= _SETTLED * free_count)),
+        probe=run.probe._replace(valid=run.probe.valid & settled),
     )
 
 
@@ -89,23 +93,17 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
 def _softest(run: Run) -> jax.Array:
     """λ: that of the probe, or, if that is flat, the least along which the solve has moved."""
     probe = run.probe
-    known = jnp.where(probe.flat | jnp.isinf(probe.curvature), run.correction.softest, probe.curvature)
-    return jnp.minimum(known, 1)
+    unknown = probe.flat | jnp.isinf(probe.curvature)
+    return jnp.minimum(jnp.where(unknown, run.correction.softest, probe.curvature), 1)
 
 
 def _goal(task: Task, run: Run) -> Goal:
     eps, pull, softest = task.problem.eps, run.correction.pull, _softest(run)
     aim = jnp.maximum(stopping.tolerances(task).target / _MARGIN, eps) * run.size
-    enough = jnp.maximum(jnp.minimum(softest * aim, _FORCING * pull), 8 * eps * pull)
     singular = run.probe.valid & run.probe.flat
-    rounding = stopping.pull_rounding(task, run, run.probe.curvature)
-    return Goal(
-        enough=jnp.where(
-            singular, jnp.maximum(enough, jnp.minimum(rounding, _FORCING * pull)), enough
-        ),
-        forcing=run.correction.forcing * pull,
-        softness=_UNSOLVED * softest,
-    )
+    rounding = jnp.where(singular, stopping.pull_rounding(task, run, run.probe.curvature), 0)
+    enough = jnp.clip(jnp.maximum(softest * aim, rounding), 8 * eps * pull, _FORCING * pull)
+    return Goal(enough, run.correction.forcing * pull, _UNSOLVED * softest)
 
 
 def _probed(run: Run) -> Run:
@@ -146,12 +144,18 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     w: Vector = choose(flat | level, k.best, k.solution) * k.unit
     bearing = jnp.sqrt(k.direction @ k.direction)
     onward = jnp.minimum(unmet / jnp.abs(k.curvature), extent(run.size, run.point.value))
-    w = scale.unweighted(
-        choose((flat | negative) & ~level, w + k.direction * (onward / bearing), w)
-    )
-    mapping = run.line.subgradient
-    step = scale.weighted(system.free(w) - mapping)
-    length = step.norm()
+    w = choose((flat | negative) & ~level, w + k.direction * (onward / bearing), w)
+    w, mapping = scale.unweighted(w), run.line.subgradient
+    step = system.free(w) - mapping
+    length = scale.weighted(step).norm()
+
+    # The model's gradient at the step's end says whether the active set holds there. Unlike a
+    # computed one, it is free of the rounding in the stiff directions.
+    face, holds = run.face, jnp.ones((), bool)
+    if task.problem.operator is not None:
+        face = -(run.point.gradient * scale.d + system.hessian(step))
+        then = task.problem.prox_jacobian(run.line.origin + (step + face), scale.d)
+        holds = ~each(jnp.not_equal, _free_entries(then, step), run.free).any()
 
     along = jnp.minimum(last.softest, jnp.where(flat | negative, k.best_softest, k.softest))
     run = run._replace(correction=last._replace(softest=along))
@@ -160,41 +164,49 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     distance = jnp.where(solved, length + unmet / softest, jnp.inf)
 
     # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
-    gain = -(mapping @ scale.unweighted(step))
-    drowned = gain <= stopping.gain_rounding(task, run, length)
+    drowned = -(mapping @ step) <= stopping.gain_rounding(task, run, length)
     stagnant = drowned & (distance >= last.distance / 2) & jnp.isfinite(last.distance)
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
     residual = stopping.relative(distance, size)
     small = solved & (length <= limits.near * size)
     within = residual <= limits.target
     # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = (abs(step) > abs(run.point.x / scale.own) * limits.near).any()
+    restless = (abs(step) > abs(run.line.origin) * limits.near).any()
     polishing = within & restless & ~drowned & (last.polished < _POLISHES)
-    final = run.probe.valid & ((within & ~polishing) | (stagnant & (residual <= limits.acceptable)))
+    met = (within & ~polishing) | (stagnant & (residual <= limits.acceptable))
+    # An entry on the very edge of the active set may never settle, and then it does not matter.
+    final = run.probe.valid & met & (holds | last.wavered)
 
     record = residual < run.progress.residual / 2
     unfinished = k.outcome == int(Outcome.RUNNING)
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
-    hopeless |= stagnant & ~final & (run.probe.valid | ~small)
-    hopeless |= ~final & ~small & (run.steps >= task.max_steps)
-    travelled = last.travelled + stopping.relative(length, size)
-    one = jnp.ones_like(size)
+    hopeless |= stagnant & ~met & (run.probe.valid | ~small) & (holds | last.wavered)
+    hopeless |= ~final & (~small | last.wavered) & (run.steps >= task.max_steps)
     return run._replace(
         phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.SEARCH),
         # Each correction is a step, even one that takes no iteration, unless there is none to take.
         steps=run.steps + ((k.count == 0) & ~small).astype(jnp.int32),
+        evaluations=run.evaluations + int(task.problem.operator is not None),
         residual=jnp.where(solved, residual, stopping.relative(length, size)),
-        line=Line(run.line.origin, w - run.point.gradient * scale.d, mapping, one, jnp.zeros_like(run.steps), 0 * one),
+        face=face,
+        line=run.line._replace(
+            move=w - mapping,
+            step=step,
+            length=jnp.ones_like(size),
+            tries=jnp.zeros_like(run.steps),
+            moved=jnp.zeros_like(size),
+        ),
         correction=run.correction._replace(
             distance=distance,
             size=size,
             unmet=unmet,
             drowned=drowned,
             small=small,
+            wavered=small & ~holds & run.probe.valid,
             final=final,
             polished=last.polished + polishing.astype(jnp.int32),
-            travelled=travelled,
+            travelled=last.travelled + stopping.relative(length, size),
         ),
         probe=run.probe._replace(valid=run.probe.valid & small, wanted=small & ~run.probe.valid),
         progress=run.progress._replace(

@@ -30,7 +30,7 @@ def _solution_jvp(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
 
     push = jax.jvp(stepped, (problem,), (change,))[1]
     gradient, size = jax.grad(problem.smooth)(x), jax.lax.stop_gradient((x / scale.own).norm())
-    system = newton.system(problem.prepared(x), x, gradient, scale, size)
+    system = newton.system(problem.prepared(x), x, -gradient * d, scale, size)
 
     def settled(v: Vector) -> Vector:
         """Dw, where Sw = Dv."""

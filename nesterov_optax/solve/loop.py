@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax.solve import acceleration, correction, krylov, scaling, search, stopping
+from nesterov_optax.solve import acceleration, correction, krylov, scaling, search, stopping, verification
 from nesterov_optax.solve.problem import Point
 from nesterov_optax.solve.result import RUNNING, Status
 from nesterov_optax.solve.state import (
@@ -16,6 +16,7 @@ from nesterov_optax.solve.state import (
     Probe,
     Progress,
     Run,
+    Sides,
     Stretch,
     Task,
     Trial,
@@ -41,16 +42,18 @@ def start(task: Task, x: Vector) -> Run:
         start=x,
         start_value=endless,
         point=point,
+        face=nothing,
         scale=scale,
         size=zero,
         residual=endless,
         free=x.filled(False, bool),
         stretch=Stretch(x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count),
-        line=Line(x, nothing, nothing, zero, count, zero),
-        trial=Trial(point, zero, zero, zero),
+        line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
+        trial=Trial(point, nothing, zero, zero),
         krylov=krylov.start(nothing),
-        correction=Correction(endless, zero, zero, zero, endless, endless, no, no, no, count, zero),
-        probe=Probe(no, no, nothing, endless, no, jnp.zeros(2, bool), no),
+        correction=Correction(endless, zero, zero, zero, endless, endless, *[no] * 5, count, zero),
+        probe=Probe(no, no, nothing, endless, no),
+        sides=Sides(no, no, zero, zero),
         progress=Progress(endless, endless, no, count),
     )
 
@@ -61,6 +64,7 @@ def _rescale(task: Task, run: Run) -> Run:
     )
     last = run.correction
     run = run._replace(
+        face=run.face * (scale.d / run.scale.d),
         scale=scale,
         evaluations=run.evaluations + spent,
         stretch=run.stretch._replace(
@@ -85,11 +89,11 @@ def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None
     phases: dict[Phase, Callable[[Task, Run], Run]] = {
         Phase.NEXT_ROUND: acceleration.next_round,
         Phase.ACCELERATE: functools.partial(acceleration.accelerate, until=until),
-        Phase.SURVEY: search.survey,
+        Phase.SURVEY: verification.survey,
         Phase.EVALUATE: search.evaluate,
         Phase.WEIGH: acceleration.weigh,
         Phase.SEARCH: search.search,
-        Phase.VERIFY: search.verify,
+        Phase.VERIFY: verification.verify,
         Phase.SCALE: _rescale,
         Phase.PREPARE: correction.prepare,
         Phase.SOLVE: functools.partial(correction.solve, until=until),

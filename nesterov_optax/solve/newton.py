@@ -21,7 +21,7 @@ from nesterov_optax.solve.vector import Vector
 class System(NamedTuple):
     """Conjugate gradients work on w in each entry's own scale, which preconditions tied ones."""
 
-    z: Vector  # u − ∇f
+    z: Vector  # where the prox is linearized
     free: Linear  # D
     hessian: Linear  # H
     scale: Scale
@@ -41,7 +41,8 @@ class System(NamedTuple):
         return self.target((w - kept) + self.hessian(kept))
 
 
-def system(problem: Problem, x: Vector, gradient: Vector, scale: Scale, size: jax.Array) -> System:
+def system(problem: Problem, x: Vector, face: Vector, scale: Scale, size: jax.Array) -> System:
+    """`face` is −∇f in u, or a better estimate of what that will be at the solution."""
     d = scale.d
-    z = x / d - gradient * d
+    z = x / d + face
     return System(z, problem.prox_jacobian(z, d), problem.hessian(x, d, size), scale)

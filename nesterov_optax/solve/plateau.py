@@ -49,7 +49,7 @@ class _Survey(NamedTuple):
 def _directions(run: Run) -> tuple[jax.Array, jax.Array]:
     """Whether to look along the softest direction, and along the entries that have no curvature."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
-    bounded = ~run.probe.flat & jnp.all(run.probe.rising)
+    bounded = ~run.probe.flat & run.sides.ahead & run.sides.behind
     return stalled | (converged & ~bounded), (converged | stalled) & (
         run.scale.blank & run.free
     ).any()
@@ -94,7 +94,7 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
 def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: jax.Array) -> _Wall:
     """Looks at the end of `ray`, and measures the wall if the slope has risen there."""
     problem, point, probe, d = task.problem, run.point, run.probe, run.scale.d
-    origin, length = point.x / d - point.gradient * d, run.scale.weighted(ray).norm()
+    origin, length = point.x / d + run.line.bias, run.scale.weighted(ray).norm()
     # A computed direction is not quite the flat one, nor the point quite at the bottom.
     left = jnp.nan_to_num(run.correction.distance, posinf=0)
     blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
@@ -108,8 +108,9 @@ def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: 
         z = origin + ray * share
         u = problem.prox(z, 1.0, d)
         found = problem.evaluate(u * d)
-        slope = problem.subgradient(z, 1.0, u, found.gradient * d, d) @ (u - point.x / d)
-        slope = jnp.where(found.value < jnp.inf, slope / (share * length), jnp.inf)
+        gradient = found.gradient * d
+        slope = problem.subgradient(z, 1.0, u, gradient, d, of_pinned=d.filled(0)) @ ray
+        slope = jnp.where(found.value < jnp.inf, slope / length, jnp.inf)
         over = at_end | (slope > wall.level)
         above, steepness = jnp.where(over, share, wall.above), jnp.where(over, slope, wall.slope)
         done = ~at_end & (wall.count % _BISECTIONS == 0)

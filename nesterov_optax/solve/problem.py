@@ -100,24 +100,54 @@ class Problem:
             return jax.linearize(apply, z)[1]  # type: ignore[no-any-return]
         return _differences(apply, z, z.norm() * self.eps ** (1 / 6), self.eps)
 
-    def subgradient(self, z: Vector, step: Scalar, p: Vector, gradient: Vector, scale: Vector) -> Vector:
-        """g + s, where s = (z − p)/step is the subgradient of h at p = prox(z), all in u."""
-        rough = gradient + (z - p) / step
+    def subgradient(
+        self, z: Vector, step: Scalar, p: Vector, gradient: Vector, scale: Vector, of_pinned: Vector
+    ) -> Vector:
+        """g + s along the free directions, where s is h's subgradient at p = prox(z). All is in u."""
         if self.operator is None:
             return gradient
+        free, rough = self.prox_jacobian(z, scale, step), gradient + (z - p) / step
+        pinned = of_pinned - free(of_pinned)
         if not self._has_prox_jacobian:
-            return rough
+            return free(rough) + pinned
         # z − p carries the rounding of p, which would drown the pull along a soft direction. The
         # prox's derivative in its step is −Ds, and carries none.
         one = jnp.ones((), self.layout.dtype)
         apply = functools.partial(self.prox, scale=scale)
-        along = jax.jvp(apply, (z, one * step), (gradient, -one))[1]
-        refined: Vector = along + (rough - self.prox_jacobian(z, scale, step)(rough))
-        if self._separable is not None:
-            return refined
-        # JAX's derivative of a user's operator may be wrong, as that of a bisection is.
-        rounding = 16 * self.eps * (abs(z) / step + abs(gradient)).norm()
-        return where(abs(refined - rough) <= rounding, refined, rough)
+        along: Vector = jax.jvp(apply, (z, one * step), (gradient, -one))[1]
+        if self.ties_entries:
+            # JAX's derivative of a user's operator may be wrong, as that of a bisection is.
+            rough, rounding = free(rough), 16 * self.eps * (abs(z) / step + abs(gradient)).norm()
+            along = where(abs(along - rough) <= rounding, along, rough)
+        return along + pinned
+
+    def first_kink(self, u: Vector, step: Vector, scale: Vector) -> jax.Array:
+        """The least positive share of `step` that takes an entry just past a zero or a bound."""
+        if self.operator is None or self.ties_entries:
+            return jnp.full((), jnp.inf, self.layout.dtype)
+
+        def of_block(h: Separable, u: jax.Array, step: jax.Array, d: jax.Array) -> jax.Array:
+            kinks = [] if h.l1 is None else [jnp.where(h.l1 > 0, 0, u)]
+            kinks += [] if h.lower is None else [h.lower / d, h.upper / d]
+            shares = [(kink - u) / step for kink in kinks]
+            ahead = [jnp.where(share > 0, share, jnp.inf) for share in shares]
+            return jnp.min(functools.reduce(jnp.minimum, ahead, u + jnp.inf), initial=jnp.inf)
+
+        # The other polyhedral operators have their kinks at 0.
+        forms = self._separable or (Separable(l1=1.0),) * len(u.blocks)
+        firsts = each(of_block, Vector(forms), u, step, scale).blocks
+        return functools.reduce(jnp.minimum, firsts) * (1 + 16 * self.eps)
+
+    def within_orthant(self, z: Vector, step: Scalar, side: Vector, scale: Vector) -> Vector:
+        """Puts 0 for an entry that the lasso's prox would leave on the other side from `side`."""
+        if self._separable is None or self._separable[0].l1 is None:
+            return z
+
+        def of_block(h: Separable, z: jax.Array, side: jax.Array, d: jax.Array) -> jax.Array:
+            threshold = step * (d * h.l1)
+            return jnp.where((h.l1 > 0) & (z * jnp.sign(side) < threshold), 0, z)
+
+        return each(of_block, Vector(self._separable), z, side, scale)
 
     @property
     def ties_entries(self) -> bool:

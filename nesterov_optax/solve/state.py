@@ -51,26 +51,28 @@ class Stretch(NamedTuple):
 
 
 class Line(NamedTuple):
-    """The arc u(α) = prox_t(origin + α·direction), which keeps zeros and bounds exact.
+    """The arc prox_t(origin + t·bias + α·move), which keeps zeros and bounds exact.
 
     In the search t = α, so that the arc starts at the point. In the verification t = 1.
     """
 
     origin: Vector
-    direction: Vector
-    subgradient: Vector  # of f + h at its start
+    bias: Vector  # the subgradient of h there, which the prox takes off again
+    move: Vector
+    step: Vector  # what `move` comes to, unless the active set changes
+    subgradient: Vector  # of f + h at the origin
     length: jax.Array  # α
     tries: jax.Array
     moved: jax.Array  # the last α that was accepted, or 0
 
 
 class Trial(NamedTuple):
-    """A point, and the chord to it from the current one."""
+    """A point of the line."""
 
     point: Point
-    chord: jax.Array  # its length
-    slope: jax.Array  # of f + h along it, at its end, times its length
-    first_slope: jax.Array  # likewise at its start
+    face: Vector  # the subgradient of h there
+    slope: jax.Array  # of f + h there, times the way from the origin
+    first_slope: jax.Array  # likewise at the origin
 
 
 class Correction(NamedTuple):
@@ -84,6 +86,8 @@ class Correction(NamedTuple):
     softest: jax.Array  # the least curvature along the corrections, in this scale
     drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
     small: jax.Array  # whether it is near enough to the tolerance for the probe
+    wavered: jax.Array  # whether it is small, and yet changes the active set
+    cut_short: jax.Array  # whether the search took little of it
     final: jax.Array  # whether it ends the solve, once verified
     polished: jax.Array  # corrections that were taken although the residual was within its target
     travelled: jax.Array  # since the scale was last checked, relative to the size
@@ -97,8 +101,15 @@ class Probe(NamedTuple):
     direction: Vector
     curvature: jax.Array
     flat: jax.Array  # whether that curvature is not positive
-    rising: jax.Array  # of the verification's points, how many had the slope of a wall on each side
-    sound: jax.Array  # whether none of them contradicted a minimum
+
+
+class Sides(NamedTuple):
+    """What the verification has seen along the probe's direction."""
+
+    ahead: jax.Array  # whether the objective rose at every point on that side
+    behind: jax.Array
+    least: jax.Array  # of the slopes
+    greatest: jax.Array
 
 
 class Progress(NamedTuple):
@@ -119,6 +130,7 @@ class Run(NamedTuple):
     start: Vector
     start_value: jax.Array
     point: Point
+    face: Vector  # an estimate of h's subgradient there, in u: it picks the active set
     scale: Scale
     size: jax.Array  # ‖u‖ when the point was last measured
     residual: jax.Array
@@ -129,6 +141,7 @@ class Run(NamedTuple):
     krylov: Krylov
     correction: Correction
     probe: Probe
+    sides: Sides
     progress: Progress
 
 

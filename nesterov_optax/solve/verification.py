@@ -1,0 +1,87 @@
+"""The phases that look to both sides of a would-be answer, along its softest direction.
+
+Just beyond the tolerance, the objective must rise there. That fails at a saddle or an inflection,
+and wherever the gradient is only rounding noise.
+"""
+
+import jax.numpy as jnp
+
+from nesterov_optax.solve import stopping
+from nesterov_optax.solve.result import Status
+from nesterov_optax.solve.scaling import extent
+from nesterov_optax.solve.state import Phase, Run, Sides, Task, select
+from nesterov_optax.solve.vector import choose, where
+
+# In units of the tolerance. With three points a side, noise seldom passes for a valley.
+_LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
+_WALL = 0.25  # of the slope that the curvature predicts
+_STEADY = 3  # slopes of one sign within this factor of each other are no noise
+
+
+def survey(task: Task, run: Run) -> Run:
+    """Lays the line."""
+    d = run.scale.d
+    reach = stopping.tolerances(task).near * extent(run.correction.size, run.point.value)
+    step = run.scale.unweighted(run.probe.direction) * reach
+    # Along a flat direction the rounding errors would repeat, so the line also strays from it.
+    jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(-3)), 0)
+    jitter *= jnp.where(run.probe.flat, reach / (10 * d.size**0.5), 0)
+    line = run.line._replace(
+        origin=run.point.x / d,
+        move=step + jitter,
+        step=step,
+        length=jnp.full_like(reach, _LOOKS[0]),
+        tries=jnp.zeros_like(run.steps),
+        moved=reach,
+    )
+    yes, endless = jnp.ones((), bool), jnp.full_like(reach, jnp.inf)
+    return run._replace(
+        line=line,
+        sides=Sides(yes, yes, endless, -endless),
+        phase=select(otherwise=Phase.EVALUATE),
+        then=select(otherwise=Phase.VERIFY),
+    )
+
+
+def verify(task: Task, run: Run) -> Run:
+    """Judges one point of the line. After the last, it says whether the solve has converged."""
+    trial, line, probe, correction, sides = run.trial, run.line, run.probe, run.correction, run.sides
+    distance = jnp.abs(line.length) * line.moved
+    predicted = probe.curvature * distance * distance
+    rise = trial.point.value - run.point.value
+    rounding = stopping.value_rounding(task, run.point.value, run.size)
+    parabolic = jnp.abs(trial.slope - predicted) <= _WALL * jnp.abs(predicted)
+    lower = (trial.slope < 0) & ((rise < -rounding) | (parabolic & (rise <= rounding)))
+
+    # A gradient that saturates, as Huber's does, need only exceed the one that is left here.
+    left = jnp.maximum(correction.distance, task.problem.eps * run.size)
+    wall = probe.curvature * distance * jnp.minimum(_WALL * distance, left / _WALL)
+    blocked = jnp.isinf(probe.curvature) | jnp.isinf(trial.point.value)
+    rising = blocked | (trial.slope >= wall)
+    # Only on a parabola is it certain that rounding, and not a change of curvature, held Newton up.
+    needs_parabola = correction.size > run.size
+    sound = probe.flat | blocked | ((trial.slope >= -wall) & (parabolic | ~needs_parabola))
+    pull = trial.slope / line.length
+    sides = Sides(
+        ahead=sides.ahead & (rising | (line.length < 0)),
+        behind=sides.behind & (rising | (line.length > 0)),
+        least=jnp.minimum(sides.least, pull),
+        greatest=jnp.maximum(sides.greatest, pull),
+    )
+    tilted = (sides.greatest < _STEADY * sides.least) | (sides.least > _STEADY * sides.greatest)
+
+    last = line.tries == len(_LOOKS) - 1
+    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, sides.ahead | sides.behind)
+    passed &= run.point.value <= run.start_value + rounding + task.problem.eps * run.size * run.size
+    tries = line.tries + 1
+    length = jnp.asarray(_LOOKS, distance.dtype)[tries % len(_LOOKS)]
+    return run._replace(
+        point=choose(lower, trial.point, run.point),
+        line=line._replace(length=length, tries=tries),
+        sides=sides,
+        stretch=run.stretch._replace(stale=run.stretch.stale | lower),
+        status=select((passed, Status.CONVERGED), otherwise=run.status),
+        phase=select(
+            (passed, Phase.DONE), (last | lower | ~sound, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE
+        ),
+    )
