@@ -77,7 +77,7 @@ def recorded(task: Task, run: Run) -> Run:
     record = value + stopping.value_rounding(task, value, run.size) < progress.value
     return run._replace(
         progress=progress._replace(
-            value=jnp.where(record, value, progress.value), recent=progress.recent | record
+            value=jnp.where(record, value, progress.value), recent=progress.recent | record, misses=jnp.where(record, 0, progress.misses)
         )
     )
 
@@ -93,7 +93,7 @@ def next_round(task: Task, run: Run) -> Run:
         phase=select((stalled, Phase.PREPARE), (spent, Phase.DONE), otherwise=Phase.ACCELERATE),
         status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
-        progress=Progress(run.progress.value, run.progress.residual, no, idle),
+        progress=Progress(run.progress.value, run.progress.residual, no, idle, 0 * idle),
         correction=run.correction._replace(distance=endless, unmet=endless, softest=endless, wavered=no, cut_short=no),
         probe=run.probe._replace(valid=no, wanted=stalled, curvature=endless),
     )

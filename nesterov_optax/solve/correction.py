@@ -18,6 +18,7 @@ _MARGIN = 32  # how far below its target the last correction takes the residual
 _SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 _HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
+_MISSES = 4  # corrections in a row without a record, after which the method takes over
 _POLISHES = 8  # corrections beyond the target, for entries that are small beside ‖u‖
 
 
@@ -118,10 +119,12 @@ def _probed(run: Run) -> Run:
         curvature=jnp.where(solved | unfinished, k.softest, k.curvature),
         flat=~(solved | unfinished),
     )
+    last = run.correction
+    unseen = jnp.where(probe.flat, 0, last.unmet / probe.curvature)
     running = run.status == RUNNING
     return run._replace(
         probe=probe,
-        correction=run.correction._replace(distance=jnp.full_like(run.size, jnp.inf)),
+        correction=last._replace(distance=last.distance + unseen),
         status=select((running & unfinished, Status.MAX_STEPS), otherwise=run.status),
         phase=select(
             (~running | unfinished, Phase.DONE),
@@ -177,10 +180,13 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     # An entry on the very edge of the active set may never settle, and then it does not matter.
     final = run.probe.valid & met & (holds | last.wavered)
 
-    record = residual < run.progress.residual / 2
+    # Without the probe, a loose solve may understate the distance, so its records do not count.
+    record = run.probe.valid & (residual < run.progress.residual / 2)
     unfinished = k.outcome == int(Outcome.RUNNING)
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
-    hopeless |= stagnant & ~met & (run.probe.valid | ~small) & (holds | last.wavered)
+    shrinking = distance < last.distance / 4
+    misses = jnp.where(record | unfinished, 0, run.progress.misses + (~shrinking).astype(jnp.int32))
+    hopeless |= ~met & (misses > _MISSES)
     hopeless |= ~final & (~small | last.wavered) & (run.steps >= task.max_steps)
     return run._replace(
         phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
@@ -208,9 +214,10 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
             polished=last.polished + polishing.astype(jnp.int32),
             travelled=last.travelled + stopping.relative(length, size),
         ),
-        probe=run.probe._replace(valid=run.probe.valid & small, wanted=small & ~run.probe.valid),
+        probe=run.probe._replace(valid=run.probe.valid & (length <= 10 * limits.near * size), wanted=small & ~run.probe.valid),
         progress=run.progress._replace(
             residual=jnp.where(record, residual, run.progress.residual),
             recent=run.progress.recent | record | unfinished,
+            misses=misses,
         ),
     )

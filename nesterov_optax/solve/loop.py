@@ -16,7 +16,6 @@ from nesterov_optax.solve.state import (
     Probe,
     Progress,
     Run,
-    Sides,
     Stretch,
     Task,
     Trial,
@@ -53,8 +52,8 @@ def start(task: Task, x: Vector) -> Run:
         krylov=krylov.start(nothing),
         correction=Correction(endless, zero, zero, zero, endless, endless, *[no] * 5, count, zero),
         probe=Probe(no, no, nothing, endless, no),
-        sides=Sides(no, no, zero, zero),
-        progress=Progress(endless, endless, no, count),
+        sides=verification.unseen(zero.dtype),
+        progress=Progress(endless, endless, no, count, count),
     )
 
 

@@ -49,7 +49,7 @@ class _Survey(NamedTuple):
 def _directions(run: Run) -> tuple[jax.Array, jax.Array]:
     """Whether to look along the softest direction, and along the entries that have no curvature."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
-    bounded = ~run.probe.flat & run.sides.ahead & run.sides.behind
+    bounded = ~run.probe.flat & jnp.all(run.sides.rising)
     return stalled | (converged & ~bounded), (converged | stalled) & (
         run.scale.blank & run.free
     ).any()

@@ -48,7 +48,7 @@ def search(task: Task, run: Run) -> Run:
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0),
-        lower | (level & (trusted | (trial.first_slope + trial.slope < 0))),
+        lower | (level & (trusted | (trial.slope <= -trial.first_slope / 2))),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small

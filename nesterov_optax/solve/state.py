@@ -106,9 +106,8 @@ class Probe(NamedTuple):
 class Sides(NamedTuple):
     """What the verification has seen along the probe's direction."""
 
-    ahead: jax.Array  # whether the objective rose at every point on that side
-    behind: jax.Array
-    least: jax.Array  # of the slopes
+    rising: jax.Array  # whether the objective rose at every point, for each side
+    least: jax.Array  # of each side's outward slopes
     greatest: jax.Array
 
 
@@ -119,6 +118,7 @@ class Progress(NamedTuple):
     residual: jax.Array
     recent: jax.Array  # whether this round has set one
     idle: jax.Array
+    misses: jax.Array  # corrections in a row that set none
 
 
 class Run(NamedTuple):

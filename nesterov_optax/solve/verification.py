@@ -6,6 +6,7 @@ and wherever the gradient is only rounding noise.
 
 import jax.numpy as jnp
 
+from nesterov_optax._core.trees import DType
 from nesterov_optax.solve import stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
@@ -15,7 +16,11 @@ from nesterov_optax.solve.vector import choose, where
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
 _LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _WALL = 0.25  # of the slope that the curvature predicts
-_STEADY = 3  # slopes of one sign within this factor of each other are no noise
+_STEADY = 2  # falling slopes within this factor of each other are no noise
+
+
+def unseen(dtype: DType) -> Sides:
+    return Sides(jnp.ones(2, bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
 
 
 def survey(task: Task, run: Run) -> Run:
@@ -34,10 +39,9 @@ def survey(task: Task, run: Run) -> Run:
         tries=jnp.zeros_like(run.steps),
         moved=reach,
     )
-    yes, endless = jnp.ones((), bool), jnp.full_like(reach, jnp.inf)
     return run._replace(
         line=line,
-        sides=Sides(yes, yes, endless, -endless),
+        sides=unseen(reach.dtype),
         phase=select(otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.VERIFY),
     )
@@ -61,17 +65,16 @@ def verify(task: Task, run: Run) -> Run:
     # Only on a parabola is it certain that rounding, and not a change of curvature, held Newton up.
     needs_parabola = correction.size > run.size
     sound = probe.flat | blocked | ((trial.slope >= -wall) & (parabolic | ~needs_parabola))
-    pull = trial.slope / line.length
+    side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
     sides = Sides(
-        ahead=sides.ahead & (rising | (line.length < 0)),
-        behind=sides.behind & (rising | (line.length > 0)),
-        least=jnp.minimum(sides.least, pull),
-        greatest=jnp.maximum(sides.greatest, pull),
+        rising=sides.rising & (rising | ~side),
+        least=jnp.minimum(sides.least, jnp.where(side, outward, jnp.inf)),
+        greatest=jnp.maximum(sides.greatest, jnp.where(side, outward, -jnp.inf)),
     )
-    tilted = (sides.greatest < _STEADY * sides.least) | (sides.least > _STEADY * sides.greatest)
+    tilted = jnp.any(sides.least > _STEADY * sides.greatest)
 
     last = line.tries == len(_LOOKS) - 1
-    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, sides.ahead | sides.behind)
+    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, jnp.any(sides.rising))
     passed &= run.point.value <= run.start_value + rounding + task.problem.eps * run.size * run.size
     tries = line.tries + 1
     length = jnp.asarray(_LOOKS, distance.dtype)[tries % len(_LOOKS)]
