@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -21,6 +22,13 @@ hypothesis.settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def eps(request):
+    """Runs a test in both precisions."""
+    with jax.enable_x64(request.param == "float64"):
+        yield float(np.finfo(request.param).eps)
 
 
 @pytest.fixture

@@ -13,10 +13,27 @@ FIRST_STRETCH = 16
 _PATIENCE = 3  # rounds in a row without a record, after which a solve has stalled
 
 
+def _units(task: Task, run: Run) -> Vector:
+    """A fixed rate is in the user's units."""
+    return run.scale.d.filled(1) if task.rule.fixed_rate else run.scale.d
+
+
+def restart(task: Task, run: Run) -> Run:
+    u = run.point.x / _units(task, run)
+    stretch = run.stretch._replace(
+        lookahead=u,
+        state=task.rule.start(u, None),
+        best=run.point.x,
+        lowest=run.point.value,
+        stale=jnp.zeros((), bool),
+    )
+    return run._replace(stretch=stretch, phase=select(otherwise=Phase.ACCELERATE))
+
+
 def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
     """Takes the steps that the stretch has left, or as many as fit before the next pause."""
     problem, rule, stretch = task.problem, task.rule, run.stretch
-    d = run.scale.d.filled(1) if rule.fixed_rate else run.scale.d  # a rate is in the user's units
+    d = _units(task, run)
 
     def proximal(u: Vector, step: Scalar) -> Vector:
         return problem.prox(u, step, d)
@@ -35,11 +52,9 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
         best = choose(value <= last.lowest + rounding, u * d, last.best)
         return last._replace(best=best, lowest=jnp.fmin(value, last.lowest))
 
-    x, no = run.point.x, jnp.zeros((), bool)
-    fresh = Stretch(x / d, rule.start(x / d, None), x, run.point.value, no, *stretch[-2:])
     left = jnp.minimum(stretch.remaining, task.max_steps - run.steps)
     count = jnp.clip(left, 0, until - run.evaluations)
-    stretch = jax.lax.fori_loop(0 * count, count, step, choose(stretch.stale, fresh, stretch))
+    stretch = jax.lax.fori_loop(0 * count, count, step, stretch)
     return run._replace(
         phase=select((count >= left, Phase.EVALUATE), otherwise=Phase.ACCELERATE),
         then=select(otherwise=Phase.WEIGH),
@@ -90,7 +105,7 @@ def next_round(task: Task, run: Run) -> Run:
     no, endless = jnp.zeros((), bool), jnp.full_like(run.size, jnp.inf)
     return run._replace(
         # A stalled solve still probes, since its softest direction shows whether it ran away.
-        phase=select((stalled, Phase.PREPARE), (spent, Phase.DONE), otherwise=Phase.ACCELERATE),
+        phase=select((stalled, Phase.PREPARE), (spent, Phase.DONE), (run.stretch.stale, Phase.RESTART), otherwise=Phase.ACCELERATE),
         status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
         progress=Progress(run.progress.value, run.progress.residual, no, idle, 0 * idle),

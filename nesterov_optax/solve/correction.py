@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import ratio
+from nesterov_optax._core.vectors import dots, ratio
 from nesterov_optax.solve import krylov, newton, stopping
 from nesterov_optax.solve.acceleration import FIRST_STRETCH
 from nesterov_optax.solve.krylov import Goal, Outcome
@@ -23,7 +23,7 @@ _POLISHES = 8  # corrections beyond the target, for entries that are small besid
 
 
 def _system(task: Task, run: Run) -> newton.System:
-    return newton.system(task.problem, run.point.x, run.face, run.scale, run.size)
+    return newton.system(task.problem, run.point.x, run.face, run.scale)
 
 
 def _free_entries(free: newton.Linear, like: Vector) -> Vector:
@@ -33,17 +33,17 @@ def _free_entries(free: newton.Linear, like: Vector) -> Vector:
 def prepare(task: Task, run: Run) -> Run:
     """Measures the point, and starts a solve if the active set has settled."""
     problem, d, probing = task.problem, run.scale.d, run.probe.wanted
-    run = run._replace(size=stopping.size_of(run, run.point.x))
+    run = run._replace(size=stopping.size_of(run))
     system, u, gradient = _system(task, run), run.point.x / d, run.point.gradient * d
     held = problem.prox(system.z, 1.0, d)
     mapping = problem.subgradient(system.z, 1.0, held, gradient, d, of_pinned=u - held)
-    pull = run.scale.unweighted(mapping).norm()
+    pull = run.scale.unweighted(mapping).norm(extent(run.size, run.point.value))
     noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-1)))
     target = system.target(choose(probing, noise, -system.descend(mapping)))
 
     free, ones = _free_entries(system.free, d), d.filled(1)
-    changed = where(each(jnp.not_equal, free, run.free), ones, 0).sum()
-    free_count = where(free, ones, 0).sum()
+    flipped, kept = where(each(jnp.not_equal, free, run.free), ones, 0), where(free, ones, 0)
+    changed, free_count = dots((flipped, flipped), (kept, kept))
     settled = changed <= _SETTLED * free_count
     # With few free entries, a correction costs no more than the stretch that would settle them.
     cheap = free_count <= run.stretch.length.astype(pull.dtype)
@@ -58,8 +58,10 @@ def prepare(task: Task, run: Run) -> Run:
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
     surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
     forcing = jnp.clip(jnp.nan_to_num(surprise, nan=_FORCING), problem.eps**0.5, _FORCING)
+    gone = stopping.has_run_away(task, run)
     return run._replace(
-        phase=select((probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
+        status=select((gone, Status.NO_MINIMIZER), otherwise=run.status),
+        phase=select((gone, Phase.DONE), (probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
         evaluations=run.evaluations + 2,
         free=free,
         line=run.line._replace(origin=u, bias=mapping - gradient, subgradient=mapping),
@@ -115,7 +117,7 @@ def _probed(run: Run) -> Run:
     probe = run.probe._replace(
         wanted=jnp.zeros((), bool),
         valid=jnp.ones((), bool),
-        direction=direction * ratio(1.0, direction.norm(), 0.0),
+        direction=direction * ratio(1.0, jnp.sqrt(direction @ direction), 0.0),
         curvature=jnp.where(solved | unfinished, k.softest, k.curvature),
         flat=~(solved | unfinished),
     )
@@ -150,7 +152,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     w = choose((flat | negative) & ~level, w + k.direction * (onward / bearing), w)
     w, mapping = scale.unweighted(w), run.line.subgradient
     step = system.free(w) - mapping
-    length = scale.weighted(step).norm()
+    length = scale.weighted(step).norm(extent(run.size, run.point.value))
 
     # The model's gradient at the step's end says whether the active set holds there. Unlike a
     # computed one, it is free of the rounding in the stiff directions.

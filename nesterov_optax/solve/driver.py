@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +23,26 @@ _NO_PAUSE = np.iinfo(np.int32).max
 _SECONDS = 0.2  # between pauses, at which Python can take a Ctrl-C
 _FIRST_ALLOWANCE = 32  # evaluations, before their cost is known
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _compiled(function: _Function) -> Any:
+@functools.cache
+def _quick_compilation() -> dict[str, bool]:
+    """XLA's older CPU emitters, where it still has them, compile small kernels in half the time."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda x: x).lower(False).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
+def _compiled(function: Callable[..., Any], staged: bool) -> Any:
     @functools.wraps(function)
     def at_full_precision(*arguments: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return function(*arguments)
 
-    return jax.jit(at_full_precision)
+    return jax.jit(at_full_precision, compiler_options=None if staged else _quick_compilation())
 
 
 def _prepared(task: Task, x: Vector) -> Task:
@@ -50,7 +60,7 @@ class _Pause(NamedTuple):
 class _Programs:
     """Those of one kind of task. They are freed with it."""
 
-    def __init__(self, progress: bool) -> None:
+    def __init__(self, progress: bool, staged: bool) -> None:
         bar = ProgressBar() if progress else None
 
         def start(task: Task, params: Tree) -> Run:
@@ -74,22 +84,19 @@ class _Programs:
         def finish(problem: Problem, run: Run) -> Result:
             return _result(problem, run)
 
-        self.start, self.advance, self.examine, self.finish = map(
-            _compiled, (start, advance, examine, finish)
-        )
+        self.start, self.advance, self.examine, self.finish = (_compiled(f, staged) for f in (start, advance, examine, finish))
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _programs(structure: Any, progress: bool) -> _Programs:
-    return _Programs(progress)
+def _programs(structure: Any, progress: bool, staged: bool) -> _Programs:
+    return _Programs(progress, staged)
 
 
 def solve(task: Task, params: Tree, progress: bool) -> tuple[Result, Vector | None]:
     """Returns the result, and marks on the entries that run away, if any may."""
-    programs = _programs(jax.tree.structure(task), progress)
+    staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
+    programs = _programs(jax.tree.structure(task), progress, staged)
     run = programs.start(task, params)
-    # What no lane of a `vmap` changes is traced only under `jit` or the like.
-    staged = is_traced(jnp.zeros((), bool))
     allowance = _NO_PAUSE if staged else _FIRST_ALLOWANCE
     while True:
         started = time.perf_counter()

@@ -29,8 +29,8 @@ def _solution_jvp(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
         return problem.prepared(x).prox(x / d - jax.grad(problem.smooth)(x) * d, 1.0, d)
 
     push = jax.jvp(stepped, (problem,), (change,))[1]
-    gradient, size = jax.grad(problem.smooth)(x), jax.lax.stop_gradient((x / scale.own).norm())
-    system = newton.system(problem.prepared(x), x, -gradient * d, scale, size)
+    gradient = jax.grad(problem.smooth)(x)
+    system = newton.system(problem.prepared(x), x, -gradient * d, scale)
 
     def settled(v: Vector) -> Vector:
         """Dw, where Sw = Dv."""

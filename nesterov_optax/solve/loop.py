@@ -63,6 +63,7 @@ def _rescale(task: Task, run: Run) -> Run:
     )
     last = run.correction
     run = run._replace(
+        phase=select(otherwise=Phase.PREPARE),
         face=run.face * (scale.d / run.scale.d),
         scale=scale,
         evaluations=run.evaluations + spent,
@@ -76,17 +77,14 @@ def _rescale(task: Task, run: Run) -> Run:
         ),
         probe=run.probe._replace(curvature=jnp.where(changed, jnp.inf, run.probe.curvature)),
     )
-    gone = stopping.has_run_away(task, run)
-    return run._replace(
-        status=select((gone, Status.NO_MINIMIZER), otherwise=run.status),
-        phase=select((gone, Phase.DONE), otherwise=Phase.PREPARE),
-    )
+    return run
 
 
 def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None] | None) -> Run:
     """Runs until the solve is done, or has spent `until` evaluations. A pause changes nothing."""
     phases: dict[Phase, Callable[[Task, Run], Run]] = {
         Phase.NEXT_ROUND: acceleration.next_round,
+        Phase.RESTART: acceleration.restart,
         Phase.ACCELERATE: functools.partial(acceleration.accelerate, until=until),
         Phase.SURVEY: verification.survey,
         Phase.EVALUATE: search.evaluate,
@@ -101,11 +99,16 @@ def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None
     def is_in(phase: Phase, run: Run) -> jax.Array:
         return (run.phase == int(phase)) & (run.evaluations < until)
 
+    def pinned(act: Callable[[Task, Run], Run], run: Run) -> Run:
+        # XLA would hoist most of a phase out of its loop, and so run it in every turn.
+        inside = jax.lax.optimization_barrier(run)
+        return jax.tree.map(lambda new, same, old: old if new is same else new, act(task, inside), inside, run)  # type: ignore[no-any-return]
+
     def turn(run: Run) -> Run:
         # A loop in place of `lax.switch`, which under `vmap` would run every phase each time.
         for phase, act in phases.items():
             run = jax.lax.while_loop(
-                functools.partial(is_in, phase), functools.partial(act, task), run
+                functools.partial(is_in, phase), functools.partial(pinned, act), run
             )
         if report is not None:
             report(run)

@@ -11,8 +11,6 @@ entries, S is their Hessian.
 
 from typing import NamedTuple
 
-import jax
-
 from nesterov_optax.solve.problem import Linear, Problem
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.vector import Vector
@@ -41,8 +39,8 @@ class System(NamedTuple):
         return self.target((w - kept) + self.hessian(kept))
 
 
-def system(problem: Problem, x: Vector, face: Vector, scale: Scale, size: jax.Array) -> System:
+def system(problem: Problem, x: Vector, face: Vector, scale: Scale) -> System:
     """`face` is −∇f in u, or a better estimate of what that will be at the solution."""
     d = scale.d
     z = x / d + face
-    return System(z, problem.prox_jacobian(z, d), problem.hessian(x, d, size), scale)
+    return System(z, problem.prox_jacobian(z, d), problem.hessian(x, d), scale)

@@ -65,8 +65,8 @@ class Problem:
         usable = ~jnp.isnan(value) & ~(~each(jnp.isfinite, gradient)).any()
         return Point(x, jnp.where(usable, value, jnp.inf), gradient)
 
-    def hessian(self, x: Vector, scale: Vector, size: jax.Array) -> Linear:
-        """Of f, in u = x/scale, where a move of `size` is a large one."""
+    def hessian(self, x: Vector, scale: Vector) -> Linear:
+        """Of f, in u = x/scale."""
         if self._has_hessian:
             in_x = jax.linearize(jax.grad(self.smooth), x)[1]
 
@@ -74,7 +74,7 @@ class Problem:
                 return in_x(v * scale) * scale  # type: ignore[no-any-return]
         else:
             product = _differences(
-                lambda u: jax.grad(self.smooth)(u * scale) * scale, x / scale, size, self.eps
+                lambda u: jax.grad(self.smooth)(u * scale) * scale, x / scale, self.eps ** (1 / 3)
             )
 
         def masked(v: Vector) -> Vector:
@@ -98,7 +98,7 @@ class Problem:
         apply = functools.partial(self.prox, step=step, scale=scale)
         if self._has_prox_jacobian:
             return jax.linearize(apply, z)[1]  # type: ignore[no-any-return]
-        return _differences(apply, z, z.norm() * self.eps ** (1 / 6), self.eps)
+        return _differences(apply, z, self.eps**0.5)
 
     def subgradient(
         self, z: Vector, step: Scalar, p: Vector, gradient: Vector, scale: Vector, of_pinned: Vector
@@ -226,11 +226,13 @@ class _Packed(Prox):
     blocks: tuple[Separable, ...]
 
 
-def _differences(function: Linear, at: Vector, size: jax.Array, eps: float) -> Linear:
+def _differences(function: Linear, at: Vector, share: float) -> Linear:
     """The derivative by central differences, for a function that JAX cannot differentiate."""
 
+    size = at.norm()
+
     def product(v: Vector) -> Vector:
-        length = ratio(eps ** (1 / 3) * jnp.where(size > 0, size, 1), v.norm(), 1.0)
+        length = ratio(share * jnp.where(size > 0, size, 1), v.norm(), 1.0)
         return (function(at + v * length) - function(at - v * length)) / (2 * length)
 
     return product

@@ -62,10 +62,9 @@ def equilibrate(
     """Returns the scale at `point`, whether it differs from `old`, and the evaluations spent."""
     x, slope = abs(point.x), abs(point.gradient)
     of_penalty = _penalty_curvature(problem, point, old)
-    count = float(x.size)
 
     def typical(u: Vector) -> jax.Array:
-        return u.norm() / count**0.5
+        return u.sum() / u.size
 
     visible = (x / old.own * _VISIBLE**2 > typical(x / old.own)) & ~first
 
@@ -116,7 +115,7 @@ def _times_power_of_two(d: jax.Array, octaves: jax.Array) -> jax.Array:
 
 def _row_lengths(problem: Problem, point: Point, d: Vector) -> Vector:
     """Exact for a diagonal Hessian."""
-    hessian = problem.hessian(point.x, d, (point.x / d).norm())
+    hessian = problem.hessian(point.x, d)
 
     def add(index: jax.Array, sums: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
         v = d.random(index)

@@ -16,17 +16,18 @@ from nesterov_optax.solve.vector import Vector
 class Phase(enum.IntEnum):
     """In the order in which a round runs them."""
 
-    NEXT_ROUND = 0
-    ACCELERATE = 1  # a stretch of the method
-    SURVEY = 2  # sets up the verification
-    EVALUATE = 3  # the objective at a trial point, for one of the next three
-    WEIGH = 4  # keeps or undoes a stretch
-    SEARCH = 5  # along Newton's correction
-    VERIFY = 6  # looks to both sides of a would-be answer
-    SCALE = 7
-    PREPARE = 8  # Newton's system, for the correction or the probe
-    SOLVE = 9
-    DONE = 10
+    NEXT_ROUND = enum.auto()
+    RESTART = enum.auto()  # the method, at a new point or in a new scale
+    ACCELERATE = enum.auto()  # a stretch of it
+    SURVEY = enum.auto()  # sets up the verification
+    EVALUATE = enum.auto()  # the objective at a trial point, for one of the next three
+    WEIGH = enum.auto()  # keeps or undoes a stretch
+    SEARCH = enum.auto()  # along Newton's correction
+    VERIFY = enum.auto()  # looks to both sides of a would-be answer
+    SCALE = enum.auto()
+    PREPARE = enum.auto()  # Newton's system, for the correction or the probe
+    SOLVE = enum.auto()
+    DONE = enum.auto()
 
 
 class Task(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import largest, ratio, safe_range
+from nesterov_optax._core.vectors import ratio, safe_range
 from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
-from nesterov_optax.solve.vector import Vector
+from nesterov_optax.solve.vector import maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
@@ -35,10 +35,9 @@ def tolerances(task: Task) -> Tolerances:
     return Tolerances(tol, tol, jnp.maximum(tol, near))
 
 
-def size_of(run: Run, x: Vector) -> jax.Array:
+def size_of(run: Run) -> jax.Array:
     """‖u‖."""
-    own = run.scale.own
-    return jnp.maximum((x / own).norm(), _SOLUTION_AT_ZERO * (run.start / own).norm())
+    return (maximum(abs(run.point.x), abs(run.start) * _SOLUTION_AT_ZERO) / run.scale.own).norm()
 
 
 def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
@@ -76,8 +75,7 @@ def has_run_away(task: Task, run: Run) -> jax.Array:
     """Whether the point is about to overflow, or has come down a slope that never curved."""
     point, eps = run.point, task.problem.eps
     horizon = safe_range(point.x)[1] * eps
-    drop, own = run.start_value - point.value, run.scale.own
-    size = (point.x / own).norm()
+    drop, size = run.start_value - point.value, run.size
     straight = (drop > 0) & (drop / size < flat_curvature(eps) * size)
-    far = size > _FAR_OUT * (run.start / own).norm()
-    return (largest(point.x) > horizon) | (point.value < -horizon) | (straight & far)
+    far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
+    return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)

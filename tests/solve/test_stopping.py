@@ -22,12 +22,6 @@ FIXED = [partial(nag.fista, 1.0), partial(nag.pogm, 1.0)]
 methods = pytest.mark.parametrize("method", [nag.auto_fista, *FIXED], ids=["auto", "fista", "pogm"])
 
 
-@pytest.fixture(params=["float32", "float64"])
-def eps(request):
-    with jax.enable_x64(request.param == "float64"):
-        yield np.finfo(request.param).eps
-
-
 def squares(x, target=TARGET, scale=1.0, constant=0.0):
     # A copy, because JAX may keep a float32 version of an array across a switch to float64.
     return scale * jnp.sum((MATRIX.copy() @ x - target) ** 2) / 2 + constant
