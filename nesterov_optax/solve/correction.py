@@ -38,7 +38,7 @@ def prepare(task: Task, run: Run) -> Run:
     held = problem.prox(system.z, 1.0, d)
     mapping = problem.subgradient(system.z, 1.0, held, gradient, d, of_pinned=u - held)
     pull = run.scale.unweighted(mapping).norm(extent(run.size, run.point.value))
-    noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-1)))
+    noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-4 - run.progress.idle)))
     target = system.target(choose(probing, noise, -system.descend(mapping)))
 
     free, ones = _free_entries(system.free, d), d.filled(1)
@@ -170,14 +170,15 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
 
     # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
     drowned = -(mapping @ step) <= stopping.gain_rounding(task, run, length)
-    stagnant = drowned & (distance >= last.distance / 2) & jnp.isfinite(last.distance)
+    halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
+    stagnant = drowned & ~halving
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
     residual = stopping.relative(distance, size)
     small = solved & (length <= limits.near * size)
     within = residual <= limits.target
     # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = (abs(step) > abs(run.line.origin) * limits.near).any()
-    polishing = within & restless & ~drowned & (last.polished < _POLISHES)
+    restless = abs(step) > abs(run.line.origin) * limits.near
+    polishing = within & restless.any() & (~drowned | halving) & (last.polished < _POLISHES)
     met = (within & ~polishing) | (stagnant & (residual <= limits.acceptable))
     # An entry on the very edge of the active set may never settle, and then it does not matter.
     final = run.probe.valid & met & (holds | last.wavered)
@@ -209,6 +210,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
             distance=distance,
             size=size,
             unmet=unmet,
+            restless=restless,
             drowned=drowned,
             small=small,
             wavered=small & ~holds & run.probe.valid,

@@ -17,7 +17,7 @@ from nesterov_optax.solve.vector import Vector, choose, each
 # a small ill-conditioned solve severalfold. Large problems keep fewer, or none.
 _BASIS_VECTORS, _BASIS_NUMBERS = 256, 2**17
 _DOUBTFUL = 32  # eps: a smaller curvature may be the rounding of the product, so it is remeasured
-_AGREEMENT = 0.1  # between two measurements of a real curvature
+_AGREEMENT = 0.4  # between two measurements of a real curvature
 
 
 class Outcome(enum.IntEnum):

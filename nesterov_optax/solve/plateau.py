@@ -1,29 +1,38 @@
 """Tells a plateau of minimizers from an asymptote, where the objective only rounds to flat.
 
 A squared hinge and a logistic loss are both level far out on separated data. They differ at the
-plateau's edge. Where a wall has a foot, each tenfold rise of its slope takes several times as far as
-the last. On an exponential, each takes as far.
+plateau's edge. Where a wall has a foot, each fourfold rise of its slope takes longer than the last.
+On an exponential, each takes as long.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import largest, ratio
+from nesterov_optax._core.vectors import largest, safe_range
 from nesterov_optax.solve import stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Run, Task, select
 from nesterov_optax.solve.vector import Vector, choose, where
 
-# Of ‖u‖. The first reaches back past the origin. The others look for a descent that is too gentle
-# to have curvature, as that of x³ at 0 is.
-_RAYS = (4.0, -4.0, 0.1, -0.1)
-_BISECTIONS = 30
-_LEVELS = 4  # of the slope: the wall's edge, and three tenfold rises
-_EVEN = 0.6  # the ratio of the last two distances is 1 on an exponential, and 0.46 on a fourth power
-_NAMED = 0.05  # of the largest share in the direction: smaller entries are not named
+# The kinds of ray. The first two take the entries whose curvature has faded back to where they came
+# from. The third follows the softest direction, and the last the entries without any curvature.
+_TO_START, _TO_ORIGIN, _SOFTEST, _BLANK = range(4)
+# Each ray's kind and length, and whether its wall is measured. The others look only for a descent
+# that is too gentle to have curvature, as that of x³ at 0 is.
+_RAYS = (
+    (_TO_START, 1.0, True),
+    (_TO_ORIGIN, 1.0, True),
+    *((_SOFTEST, length, abs(length) > 1) for length in (4.0, -4.0, 0.1, -0.1)),
+    *((_BLANK, length, False) for length in (1.0, -1.0)),
+)
+_BISECTIONS = 24
+_RISE, _LEVELS = 4, 4  # of the slope: the wall's edge, and three rises
+# The ratio of the last two distances is 1 on an exponential, 0.63 on x⁴ and 2 on 1/x.
+_ENDLESS = (0.7, 3.0)
+_NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
 
 class _Wall(NamedTuple):
@@ -42,63 +51,79 @@ class _Wall(NamedTuple):
 class _Survey(NamedTuple):
     ray: jax.Array
     status: jax.Array
-    direction: Vector
+    marks: Vector
     evaluations: jax.Array
 
 
-def _directions(run: Run) -> tuple[jax.Array, jax.Array]:
-    """Whether to look along the softest direction, and along the entries that have no curvature."""
+def _suspects(run: Run) -> Vector:
+    """The entries that may have run away."""
+    underflowing = run.size * run.size * run.size < safe_range(run.start)[0]
+    return (run.scale.faded | underflowing) & run.free & (abs(run.point.x) > 0)
+
+
+def _wanted(run: Run) -> jax.Array:
+    """For each kind of ray, whether it could change the status."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
-    bounded = ~run.probe.flat & jnp.all(run.sides.rising)
-    return stalled | (converged & ~bounded), (converged | stalled) & (
-        run.scale.blank & run.free
-    ).any()
+    doubtful = stalled | run.probe.flat | ~jnp.all(run.sides.rising)
+    back = _suspects(run).any() | ~run.sides.parabolic
+    kinds = [back, back, doubtful, (run.scale.blank & run.free).any()]
+    return jnp.stack(kinds) & (converged | stalled)
 
 
 def is_needed(run: Run) -> jax.Array:
-    soft, blank = _directions(run)
-    return soft | blank | (run.status == int(Status.NO_MINIMIZER))
+    return jnp.any(_wanted(run)) | (run.status == int(Status.NO_MINIMIZER))
 
 
 def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     """Returns the run with its last word on the status, and marks the entries that run away."""
-    point, scale, d = run.point, run.scale, run.scale.d
-    soft, blank = _directions(run)
-    size, own = extent(run.size, point.value), abs(point.x / scale.own)
-    among_blanks = where(scale.blank, d.random(-2) * where(own > 0, own, size), 0)
+    x, scale, d, wanted = run.point.x, run.scale, run.scale.d, _wanted(run)
+    size, suspects = extent(run.size, run.point.value), _suspects(run)
+    # With no entry faded, one that Newton's method keeps moving may have begun far out.
+    suspects |= run.correction.restless & ~suspects.any()
+    softest = abs(run.probe.direction)
+    kinds, lengths, measured = zip(*_RAYS, strict=True)
 
     def look(last: _Survey) -> _Survey:
-        along_softest = last.ray < len(_RAYS)
-        direction = scale.unweighted(choose(along_softest, run.probe.direction * size, among_blanks))
-        ray = direction * jnp.asarray(_RAYS, size.dtype)[last.ray % len(_RAYS)]
-        wall = _climb(task, run, ray, along_softest, is_far=last.ray % len(_RAYS) < 2)
+        kind = jnp.asarray(kinds, jnp.int32)[last.ray]
+        ray = where(suspects, choose(kind == _TO_START, run.start - x, -x) / d, 0)
+        ray = choose(kind == _SOFTEST, scale.unweighted(run.probe.direction) * size, ray)
+        ray = choose(kind == _BLANK, where(scale.blank, scale.unweighted(d.random(-2)) * size, 0), ray)
+        ray *= jnp.asarray(lengths, size.dtype)[last.ray]
+        looked_at = wanted[kind] & (abs(ray) > 0).any()
+        wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
-        resolved = first > 16 * max(task.problem.eps, 2.0**-_BISECTIONS) * wall.found[3]
-        endless = resolved & (first > _EVEN * second) & (second > _EVEN * first)
-        status = select(
-            (endless, Status.NO_MINIMIZER), (wall.falls, Status.STALLED), otherwise=last.status
+        resolved = second > 16 * 2.0**-_BISECTIONS
+        endless = resolved & (first > _ENDLESS[0] * second) & (first < _ENDLESS[1] * second)
+        falls = wall.falls & (kind >= _SOFTEST)
+        marks = choose(kind == _SOFTEST, softest >= _NAMED * largest(softest), suspects)
+        return _Survey(
+            ray=last.ray + 1,
+            status=select((endless, Status.NO_MINIMIZER), (falls, Status.STALLED), otherwise=last.status),
+            marks=choose(endless, marks, last.marks),
+            evaluations=last.evaluations + wall.count,
         )
-        return _Survey(last.ray + 1, status, direction, last.evaluations + wall.count)
 
-    end = jnp.where(blank, 2 * len(_RAYS), len(_RAYS))
-    first = _Survey(select((soft, 0), otherwise=len(_RAYS)), run.status, d, 0 * run.steps)
+    travel, zero = abs(x - run.start), jnp.zeros_like(run.steps)
     last = jax.lax.while_loop(
-        lambda s: (s.ray < end) & (s.status != int(Status.NO_MINIMIZER)), look, first
+        lambda s: (s.ray < len(_RAYS)) & (s.status != int(Status.NO_MINIMIZER)),
+        look,
+        _Survey(zero, run.status, travel >= task.problem.eps**0.5 * largest(travel), zero),
     )
-    travel = abs(point.x - run.start)
-    share = choose(last.evaluations > 0, abs(last.direction * (point.x / d)), travel)
-    marks = share >= _NAMED * largest(share)
-    return run._replace(status=last.status, evaluations=run.evaluations + last.evaluations), marks
+    return run._replace(status=last.status, evaluations=run.evaluations + last.evaluations), last.marks
 
 
-def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: jax.Array) -> _Wall:
+def _climb(
+    task: Task, run: Run, ray: Vector, is_softest: Any, looked_at: Any, measured: Any
+) -> _Wall:
     """Looks at the end of `ray`, and measures the wall if the slope has risen there."""
     problem, point, probe, d = task.problem, run.point, run.probe, run.scale.d
     origin, length = point.x / d + run.line.bias, run.scale.weighted(ray).norm()
+    heading = ray / length
     # A computed direction is not quite the flat one, nor the point quite at the bottom.
     left = jnp.nan_to_num(run.correction.distance, posinf=0)
     blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
-    floor = jnp.where(along_softest, blur + stopping.pull_rounding(task, run, probe.curvature), 0)
+    floor = jnp.abs((point.gradient * d + run.line.bias) @ heading)
+    floor += jnp.where(is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0)
     reach = run.size + length
     rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
 
@@ -108,14 +133,13 @@ def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: 
         z = origin + ray * share
         u = problem.prox(z, 1.0, d)
         found = problem.evaluate(u * d)
-        gradient = found.gradient * d
-        slope = problem.subgradient(z, 1.0, u, gradient, d, of_pinned=d.filled(0)) @ ray
-        slope = jnp.where(found.value < jnp.inf, slope / length, jnp.inf)
+        slope = problem.subgradient(z, 1.0, u, found.gradient * d, d, d.filled(0)) @ heading
+        slope = jnp.where(found.value < jnp.inf, slope, jnp.inf)
         over = at_end | (slope > wall.level)
         above, steepness = jnp.where(over, share, wall.above), jnp.where(over, slope, wall.slope)
         done = ~at_end & (wall.count % _BISECTIONS == 0)
         index = wall.count // _BISECTIONS - 1
-        level = 10 * jnp.where(index == 0, steepness, wall.level)
+        level = _RISE * jnp.where(index == 0, steepness, wall.level)
         return _Wall(
             count=wall.count + 1,
             below=jnp.where(over, wall.below, share),
@@ -128,9 +152,9 @@ def _climb(task: Task, run: Run, ray: Vector, along_softest: jax.Array, is_far: 
         )
 
     def is_open(wall: _Wall) -> jax.Array:
-        high_enough = is_far & (wall.top > wall.level) & (wall.count <= _LEVELS * _BISECTIONS)
-        return (wall.count == 0) | high_enough
+        high_enough = measured & (wall.top > wall.level) & (wall.count <= _LEVELS * _BISECTIONS)
+        return jnp.asarray(looked_at & ((wall.count == 0) | high_enough))
 
-    zero, no = jnp.zeros_like(length), jnp.zeros((), bool)
-    first = _Wall(0 * run.steps, zero, zero + 1, zero, 4 * floor, zero, jnp.zeros(_LEVELS, zero.dtype), no)
+    zero, no, found = jnp.zeros_like(length), jnp.zeros((), bool), jnp.zeros(_LEVELS, length.dtype)
+    first = _Wall(jnp.zeros_like(run.steps), zero, zero + 1, zero, _RISE * floor, zero, found, no)
     return jax.lax.while_loop(is_open, bisect, first)

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import ratio
 from nesterov_optax.solve.problem import Point, Problem
-from nesterov_optax.solve.vector import Vector, each, maximum, minimum, where
+from nesterov_optax.solve.vector import Vector, choose, each, maximum, minimum, where
 
 _PRODUCTS = 4  # for each pass: they give a row's length to within a factor of about 2
 _PASSES = 8  # each halves the logarithm of the imbalance
 _TOLERATED = 1.5  # octaves of a scale; closer than this, a restart of the method would not pay
 _OVERFLOW = 2.0**-20  # the factor on the scale of a row that overflows
 _OVERFLOW_PASSES = 3  # after which such a row is taken to have no second derivative
+_FADED = 16  # times the first scale: such an entry may be running away
 _VISIBLE = 4  # a typical entry of u is at most this many times one that counts in ‖u‖
 
 
@@ -26,6 +27,8 @@ class Scale(NamedTuple):
     own: Vector  # of each entry: lengths are measured in x/own
     shared: Vector | None  # that of u = x/d, where the operator ties entries together
     blank: Vector  # whether an entry has no curvature
+    faded: Vector  # whether it has none, or far less than at the start
+    first: Vector  # `own` at the start
 
     @property
     def d(self) -> Vector:
@@ -41,7 +44,7 @@ class Scale(NamedTuple):
 
 def unscaled(problem: Problem, x: Vector) -> Scale:
     ones = x.filled(1)
-    return Scale(ones, ones if problem.ties_entries else None, x.filled(False, bool))
+    return Scale(ones, ones if problem.ties_entries else None, x.filled(False, bool), x.filled(False, bool), ones)
 
 
 def extent(size: jax.Array, value: jax.Array) -> jax.Array:
@@ -52,6 +55,7 @@ def extent(size: jax.Array, value: jax.Array) -> jax.Array:
 class _Pass(NamedTuple):
     own: Vector
     blank: Vector
+    faded: Vector
     count: jax.Array
     changed: jax.Array
 
@@ -95,13 +99,13 @@ def equilibrate(
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(_times_power_of_two, d, octaves), d)
-        return _Pass(new, ~known, last.count + 1, changed)
+        return _Pass(new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.count + 1, changed)
 
-    start = _Pass(old.own, old.blank, jnp.zeros((), jnp.int32), jnp.ones((), bool))
-    own, blank, passes, _ = jax.lax.while_loop(
+    start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))
+    own, blank, faded, passes, _ = jax.lax.while_loop(
         lambda last: last.changed & (last.count < _PASSES), improve, start
     )
-    scale = Scale(own, problem.tie(own) if problem.ties_entries else None, blank)
+    scale = Scale(own, problem.tie(own) if problem.ties_entries else None, blank, faded, choose(first, own, old.first))
     return scale, passes > 1, passes * (_PRODUCTS + 1)
 
 

@@ -85,6 +85,7 @@ class Correction(NamedTuple):
     forcing: jax.Array  # the share of it that the system may leave unsolved
     unmet: jax.Array  # the norm of the system's residual
     softest: jax.Array  # the least curvature along the corrections, in this scale
+    restless: Vector  # the entries that it moves by more than a small share of themselves
     drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
     small: jax.Array  # whether it is near enough to the tolerance for the probe
     wavered: jax.Array  # whether it is small, and yet changes the active set
@@ -108,6 +109,7 @@ class Sides(NamedTuple):
     """What the verification has seen along the probe's direction."""
 
     rising: jax.Array  # whether the objective rose at every point, for each side
+    parabolic: jax.Array  # whether every slope was the one that the curvature predicts
     least: jax.Array  # of each side's outward slopes
     greatest: jax.Array
 

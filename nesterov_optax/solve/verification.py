@@ -20,7 +20,7 @@ _STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
 def unseen(dtype: DType) -> Sides:
-    return Sides(jnp.ones(2, bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
+    return Sides(jnp.ones(2, bool), jnp.ones((), bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
 
 
 def survey(task: Task, run: Run) -> Run:
@@ -68,6 +68,7 @@ def verify(task: Task, run: Run) -> Run:
     side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
     sides = Sides(
         rising=sides.rising & (rising | ~side),
+        parabolic=sides.parabolic & (parabolic | blocked),
         least=jnp.minimum(sides.least, jnp.where(side, outward, jnp.inf)),
         greatest=jnp.maximum(sides.greatest, jnp.where(side, outward, -jnp.inf)),
     )
