@@ -19,7 +19,7 @@ _SETTLED = 0.02  # the share of the free entries that may have changed in a stre
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 _HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
 _MISSES = 4  # corrections in a row without a record, after which the method takes over
-_POLISHES = 8  # corrections beyond the target, for entries that are small beside ‖u‖
+_POLISHES = 24  # corrections beyond the target, for entries that are small beside ‖u‖
 
 
 def _system(task: Task, run: Run) -> newton.System:
@@ -169,7 +169,8 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     distance = jnp.where(solved, length + unmet / softest, jnp.inf)
 
     # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
-    drowned = -(mapping @ step) <= stopping.gain_rounding(task, run, length)
+    gain = -(mapping @ step)
+    drowned = gain <= stopping.gain_rounding(task, run, length)
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
     stagnant = drowned & ~halving
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
@@ -178,10 +179,11 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     within = residual <= limits.target
     # An entry may be too small to show in ‖u‖, and still have far to go.
     restless = abs(step) > abs(run.line.origin) * limits.near
-    polishing = within & restless.any() & (~drowned | halving) & (last.polished < _POLISHES)
-    met = (within & ~polishing) | (stagnant & (residual <= limits.acceptable))
+    met = within | (stagnant & (residual <= limits.acceptable))
+    polishing = met & restless.any() & (gain > stopping.value_rounding(task, run.point.value))
+    polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
     # An entry on the very edge of the active set may never settle, and then it does not matter.
-    final = run.probe.valid & met & (holds | last.wavered)
+    final = run.probe.valid & met & ~polishing & (holds | last.wavered)
 
     # Without the probe, a loose solve may understate the distance, so its records do not count.
     record = run.probe.valid & (residual < run.progress.residual / 2)

@@ -23,6 +23,8 @@ _TO_START, _TO_ORIGIN, _SOFTEST, _BLANK = range(4)
 # Each ray's kind and length, and whether its wall is measured. The others look only for a descent
 # that is too gentle to have curvature, as that of x³ at 0 is.
 _RAYS = (
+    (_TO_START, -1.0, False),
+    (_TO_ORIGIN, -1.0, False),
     (_TO_START, 1.0, True),
     (_TO_ORIGIN, 1.0, True),
     *((_SOFTEST, length, abs(length) > 1) for length in (4.0, -4.0, 0.1, -0.1)),
@@ -80,6 +82,7 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     size, suspects = extent(run.size, run.point.value), _suspects(run)
     # With no entry faded, one that Newton's method keeps moving may have begun far out.
     suspects |= run.correction.restless & ~suspects.any()
+    in_bowl = (run.status == int(Status.CONVERGED)) & run.sides.parabolic
     softest = abs(run.probe.direction)
     kinds, lengths, measured = zip(*_RAYS, strict=True)
 
@@ -88,13 +91,16 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         ray = where(suspects, choose(kind == _TO_START, run.start - x, -x) / d, 0)
         ray = choose(kind == _SOFTEST, scale.unweighted(run.probe.direction) * size, ray)
         ray = choose(kind == _BLANK, where(scale.blank, scale.unweighted(d.random(-2)) * size, 0), ray)
-        ray *= jnp.asarray(lengths, size.dtype)[last.ray]
+        length = jnp.asarray(lengths, size.dtype)[last.ray]
+        ray, onward = ray * length, length < 0
         looked_at = wanted[kind] & (abs(ray) > 0).any()
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
         resolved = second > 16 * 2.0**-_BISECTIONS
         endless = resolved & (first > _ENDLESS[0] * second) & (first < _ENDLESS[1] * second)
         falls = wall.falls & (kind >= _SOFTEST)
+        # Beyond a point that was seen to lie in a bowl, a lower one is only another minimum.
+        endless |= wall.falls & (kind < _SOFTEST) & onward & ~in_bowl
         marks = choose(kind == _SOFTEST, softest >= _NAMED * largest(softest), suspects)
         return _Survey(
             ray=last.ray + 1,
@@ -148,7 +154,7 @@ def _climb(
             level=jnp.where(done, level, wall.level),
             top=jnp.where(at_end, slope, wall.top),
             found=jnp.where(done, wall.found.at[index].set(above), wall.found),
-            falls=wall.falls | (at_end & (found.value < point.value - rounding) & (slope < 0)),
+            falls=wall.falls | (at_end & (found.value < point.value - rounding) & (slope <= floor)),
         )
 
     def is_open(wall: _Wall) -> jax.Array:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, ratio
 from nesterov_optax.solve import acceleration, stopping
+from nesterov_optax.solve.krylov import Outcome
 from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
@@ -44,16 +45,20 @@ def search(task: Task, run: Run) -> Run:
     # Where values drown in rounding, the slopes at both ends judge, as in Hager and Zhang's search.
     level = rise <= rounding + problem.eps * run.size * run.size
     trusted = correction.small & correction.drowned
+    own_rounding = stopping.value_rounding(task, run.point.value)
+    downhill = level & (trial.slope <= -trial.first_slope / 2)
+    # Where the model is convex, a fall far beyond its promise is a leap over a pole.
+    leap = (rise < 2 * trial.first_slope) & (run.krylov.outcome == int(Outcome.SOLVED))
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0),
-        lower | (level & (trusted | (trial.slope <= -trial.first_slope / 2))),
+        jnp.where(lower, ~leap, downhill | (trusted & (rise <= own_rounding))),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
-    retry = ~accepted & ~extending & (line.tries < _BACKTRACKS) & ~trusted
+    retry = ~accepted & ~extending & (line.tries < _BACKTRACKS) & ~(trusted & (correction.final | ~correction.restless.any()))
 
     # Back to the minimum of the parabola through both values, but not short of the first kink. In
     # a narrow valley, only a step that ends just there changes the active set.
@@ -70,7 +75,7 @@ def search(task: Task, run: Run) -> Run:
         face=choose(accepted & (moved != 1), trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
-        correction=correction._replace(cut_short=~trusted & (moved < _TRUSTED)),
+        correction=correction._replace(descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final & (trusted | (moved == 1)), Phase.SURVEY),

@@ -89,6 +89,7 @@ class Correction(NamedTuple):
     drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
     small: jax.Array  # whether it is near enough to the tolerance for the probe
     wavered: jax.Array  # whether it is small, and yet changes the active set
+    descended: jax.Array  # whether the search lowered the value
     cut_short: jax.Array  # whether the search took little of it
     final: jax.Array  # whether it ends the solve, once verified
     polished: jax.Array  # corrections that were taken although the residual was within its target

@@ -17,7 +17,7 @@ from nesterov_optax.solve.vector import maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
-_FAR_OUT = 1e3  # times the start's norm: a solve that ends here may have run away
+_FAR_OUT = 1e3  # times the start's norm and value: a solve that ends here may have run away
 
 
 class Tolerances(NamedTuple):
@@ -44,7 +44,7 @@ def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
     return jnp.where(distance == 0, 0, ratio(distance, size, jnp.inf))
 
 
-def value_rounding(task: Task, value: jax.Array, size: jax.Array) -> jax.Array:
+def value_rounding(task: Task, value: jax.Array, size: Any = 0.0) -> jax.Array:
     """That of the value itself, and that of squared residuals, each computed from terms of u."""
     magnitude = jnp.abs(value)
     return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude))
@@ -76,6 +76,6 @@ def has_run_away(task: Task, run: Run) -> jax.Array:
     point, eps = run.point, task.problem.eps
     horizon = safe_range(point.x)[1] * eps
     drop, size = run.start_value - point.value, run.size
-    straight = (drop > 0) & (drop / size < flat_curvature(eps) * size)
+    straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (drop / size < flat_curvature(eps) * size)
     far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
     return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)

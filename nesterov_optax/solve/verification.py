@@ -54,7 +54,7 @@ def verify(task: Task, run: Run) -> Run:
     predicted = probe.curvature * distance * distance
     rise = trial.point.value - run.point.value
     rounding = stopping.value_rounding(task, run.point.value, run.size)
-    parabolic = jnp.abs(trial.slope - predicted) <= _WALL * jnp.abs(predicted)
+    parabolic = jnp.abs(trial.slope - predicted) < _WALL * jnp.abs(predicted)
     lower = (trial.slope < 0) & ((rise < -rounding) | (parabolic & (rise <= rounding)))
 
     # A gradient that saturates, as Huber's does, need only exceed the one that is left here.
