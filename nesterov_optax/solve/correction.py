@@ -172,7 +172,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     gain = -(mapping @ step)
     drowned = gain <= stopping.gain_rounding(task, run, length)
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
-    stagnant = drowned & ~halving
+    stagnant = drowned & ~halving & ~last.descended
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
     residual = stopping.relative(distance, size)
     small = solved & (length <= limits.near * size)

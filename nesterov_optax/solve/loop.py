@@ -31,7 +31,7 @@ def start(task: Task, x: Vector) -> Run:
     x = problem.prox(x, 0.0, scale.d)
     zero, endless = (jnp.full((), value, problem.layout.dtype) for value in (0, jnp.inf))
     count, no, nothing = jnp.zeros((), jnp.int32), jnp.zeros((), bool), x.filled(0)
-    point = Point(x, endless, nothing)
+    point = Point(x, endless, endless, nothing)
     return Run(
         phase=select(otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.WEIGH),
@@ -48,7 +48,7 @@ def start(task: Task, x: Vector) -> Run:
         free=x.filled(False, bool),
         stretch=Stretch(x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count),
         line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
-        trial=Trial(point, nothing, zero, zero),
+        trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(endless, zero, zero, zero, endless, endless, x.filled(False, bool), *[no] * 6, count, zero),
         probe=Probe(no, no, nothing, endless, no),

@@ -1,8 +1,8 @@
 """Tells a plateau of minimizers from an asymptote, where the objective only rounds to flat.
 
 A squared hinge and a logistic loss are both level far out on separated data. They differ at the
-plateau's edge. Where a wall has a foot, each fourfold rise of its slope takes longer than the last.
-On an exponential, each takes as long.
+plateau's edge. Where a wall has a foot, each multiplication of its slope takes further than the last.
+On an exponential, each takes as far.
 """
 
 from typing import Any, NamedTuple
@@ -31,9 +31,8 @@ _RAYS = (
     *((_BLANK, length, False) for length in (1.0, -1.0)),
 )
 _BISECTIONS = 24
-_RISE, _LEVELS = 4, 4  # of the slope: the wall's edge, and three rises
-# The ratio of the last two distances is 1 on an exponential, 0.63 on x⁴ and 2 on 1/x.
-_ENDLESS = (0.7, 3.0)
+_LEVELS = 4  # of the slope: the wall's edge, and three rises
+_RISES = (4, 30)  # the factor between levels, as large as the wall allows: its edge is jagged
 _NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
 
@@ -45,6 +44,7 @@ class _Wall(NamedTuple):
     above: jax.Array
     slope: jax.Array  # at `above`
     level: jax.Array
+    rise: jax.Array
     top: jax.Array  # the slope at the ray's end
     found: jax.Array  # the share for each level
     falls: jax.Array  # whether the ray's end is lower than the point
@@ -66,7 +66,7 @@ def _suspects(run: Run) -> Vector:
 def _wanted(run: Run) -> jax.Array:
     """For each kind of ray, whether it could change the status."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
-    doubtful = stalled | run.probe.flat | ~jnp.all(run.sides.rising)
+    doubtful = stalled | run.probe.flat | ~run.sides.parabolic
     back = _suspects(run).any() | ~run.sides.parabolic
     kinds = [back, back, doubtful, (run.scale.blank & run.free).any()]
     return jnp.stack(kinds) & (converged | stalled)
@@ -96,8 +96,10 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         looked_at = wanted[kind] & (abs(ray) > 0).any()
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
-        resolved = second > 16 * 2.0**-_BISECTIONS
-        endless = resolved & (first > _ENDLESS[0] * second) & (first < _ENDLESS[1] * second)
+        resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first / 10)
+        # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
+        endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
+        endless &= (kind != _SOFTEST) | (run.probe.curvature < 3 * task.problem.eps**0.5)
         falls = wall.falls & (kind >= _SOFTEST)
         # Beyond a point that was seen to lie in a bowl, a lower one is only another minimum.
         endless |= wall.falls & (kind < _SOFTEST) & onward & ~in_bowl
@@ -132,6 +134,7 @@ def _climb(
     floor += jnp.where(is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0)
     reach = run.size + length
     rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
+    faint = (point.value > 0) & (point.value * problem.eps**-3 < jnp.abs(run.start_value))
 
     def bisect(wall: _Wall) -> _Wall:
         at_end = wall.count == 0
@@ -141,20 +144,23 @@ def _climb(
         found = problem.evaluate(u * d)
         slope = problem.subgradient(z, 1.0, u, found.gradient * d, d, d.filled(0)) @ heading
         slope = jnp.where(found.value < jnp.inf, slope, jnp.inf)
+        lower = (found.value < point.value - rounding) | (faint & (found.value <= point.value / 2))
         over = at_end | (slope > wall.level)
         above, steepness = jnp.where(over, share, wall.above), jnp.where(over, slope, wall.slope)
         done = ~at_end & (wall.count % _BISECTIONS == 0)
         index = wall.count // _BISECTIONS - 1
-        level = _RISE * jnp.where(index == 0, steepness, wall.level)
+        rise = jnp.where(index == 0, jnp.clip((wall.top / steepness) ** 0.2, *_RISES), wall.rise)
+        level = rise * jnp.where(index == 0, steepness, wall.level)
         return _Wall(
             count=wall.count + 1,
             below=jnp.where(over, wall.below, share),
             above=jnp.where(done, 1, above),
             slope=steepness,
             level=jnp.where(done, level, wall.level),
+            rise=jnp.where(done, rise, wall.rise),
             top=jnp.where(at_end, slope, wall.top),
             found=jnp.where(done, wall.found.at[index].set(above), wall.found),
-            falls=wall.falls | (at_end & (found.value < point.value - rounding) & (slope <= floor)),
+            falls=wall.falls | (at_end & lower & (slope <= floor)),
         )
 
     def is_open(wall: _Wall) -> jax.Array:
@@ -162,5 +168,5 @@ def _climb(
         return jnp.asarray(looked_at & ((wall.count == 0) | high_enough))
 
     zero, no, found = jnp.zeros_like(length), jnp.zeros((), bool), jnp.zeros(_LEVELS, length.dtype)
-    first = _Wall(jnp.zeros_like(run.steps), zero, zero + 1, zero, _RISE * floor, zero, found, no)
+    first = _Wall(jnp.zeros_like(run.steps), zero, zero + 1, zero, _RISES[0] * floor, zero, zero, found, no)
     return jax.lax.while_loop(is_open, bisect, first)

@@ -25,6 +25,7 @@ class Point(NamedTuple):
 
     x: Vector
     value: jax.Array  # f + h, or infinity where it or the gradient is NaN or infinite
+    smooth: jax.Array  # f
     gradient: Vector  # of f
 
 
@@ -60,10 +61,10 @@ class Problem:
         return sum((jnp.sum(term) for of_block in terms for term in of_block), 0.0)
 
     def evaluate(self, x: Vector) -> Point:
-        value, gradient = jax.value_and_grad(self.smooth)(x)
-        value += self.penalty(x)
+        smooth, gradient = jax.value_and_grad(self.smooth)(x)
+        value = smooth + self.penalty(x)
         usable = ~jnp.isnan(value) & ~(~each(jnp.isfinite, gradient)).any()
-        return Point(x, jnp.where(usable, value, jnp.inf), gradient)
+        return Point(x, jnp.where(usable, value, jnp.inf), smooth, gradient)
 
     def hessian(self, x: Vector, scale: Vector) -> Linear:
         """Of f, in u = x/scale."""

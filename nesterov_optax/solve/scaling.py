@@ -3,6 +3,7 @@
 This is Ruiz's equilibration, with each row's length estimated from products with random vectors.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -67,10 +68,7 @@ def equilibrate(
     x, slope = abs(point.x), abs(point.gradient)
     of_penalty = _penalty_curvature(problem, point, old)
 
-    def typical(u: Vector) -> jax.Array:
-        return u.sum() / u.size
 
-    visible = (x / old.own * _VISIBLE**2 > typical(x / old.own)) & ~first
 
     def improve(last: _Pass) -> _Pass:
         d = last.own
@@ -81,12 +79,14 @@ def equilibrate(
         octaves = where(known, each(jnp.log2, rows) * -0.5, 0)
         common = ratio(octaves.sum(), where(known, d.filled(1), 0).sum(), 0.0)
         balanced = d * each(jnp.exp2, octaves)
-        size = typical(where(known, x / balanced, 0))
+        size = where(known, x / balanced, 0).sum() / x.size
         size = extent(size, jnp.abs(point.value) + x @ slope)
         in_view = x * (_VISIBLE / size)
 
         # An entry whose curvature dies must not drop out of ‖u‖, or it could run away unseen.
-        limit = where(visible, maximum(in_view, d * jnp.exp2(common)), jnp.inf)
+        least = functools.reduce(jnp.minimum, map(jnp.min, where(known, octaves, jnp.inf).blocks))
+        limit = maximum(maximum(in_view, old.first * _FADED), d * jnp.exp2(least))
+        limit = where((x > 0) & ~first, limit, jnp.inf)
         # With no curvature, a gradient step should be about as long as u.
         guess = maximum(in_view, where(slope > 0, each(jnp.divide, size, slope), 0))
         overflowing = ~(rows < jnp.inf) & (last.count < _OVERFLOW_PASSES)

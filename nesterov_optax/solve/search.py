@@ -8,7 +8,8 @@ from nesterov_optax.solve.krylov import Outcome
 from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
-_BACKTRACKS = 6
+_BACKTRACKS = (30, 6)  # while the value is clearly too high, and where it is not
+_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
 _STEEP = 0.25  # of the first slope: with this much left after a whole step, a longer one is tried
 _TRUSTED = 0.1  # of a correction: after a shorter step, the method may take over again
 _RESCALE = 1.0  # of ‖u‖: the way after which the scale is checked, or a twentieth before the probe
@@ -30,9 +31,11 @@ def evaluate(task: Task, run: Run) -> Run:
     planned, chord = line.step * line.length, u - line.origin
     bent = (abs(chord - planned) > (abs(z) + abs(line.origin)) * (4 * problem.eps)) & searching
     chord = where(bent, chord, planned)
-    slope, first = dots((subgradient, chord), (line.subgradient, chord))
+    slopes = dots(
+        (subgradient, chord), (line.subgradient, chord), (run.point.gradient, point.x - run.point.x)
+    )
     return run._replace(
-        phase=run.then, evaluations=run.evaluations + 1, trial=Trial(point, face, slope, first)
+        phase=run.then, evaluations=run.evaluations + 1, trial=Trial(point, face, *slopes)
     )
 
 
@@ -47,18 +50,19 @@ def search(task: Task, run: Run) -> Run:
     trusted = correction.small & correction.drowned
     own_rounding = stopping.value_rounding(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
-    # Where the model is convex, a fall far beyond its promise is a leap over a pole.
-    leap = (rise < 2 * trial.first_slope) & (run.krylov.outcome == int(Outcome.SOLVED))
+    # Where the model is convex, a fall below the tangent is a leap over a pole or a ridge.
+    leap = trial.point.smooth - run.point.smooth < trial.tangent - _LEAP * jnp.abs(trial.tangent) - rounding
+    leap &= run.krylov.outcome != int(Outcome.NEGATIVE)
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
-        (rise < 0) & (trial.slope <= 0),
+        (rise < 0) & (trial.slope <= 0) & ~leap,
         jnp.where(lower, ~leap, downhill | (trusted & (rise <= own_rounding))),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
-    retry = ~accepted & ~extending & (line.tries < _BACKTRACKS) & ~(trusted & (correction.final | ~correction.restless.any()))
+    retry = ~accepted & ~extending & (line.tries < jnp.where(rise > rounding, *_BACKTRACKS)) & ~(trusted & (correction.final | ~correction.restless.any()))
 
     # Back to the minimum of the parabola through both values, but not short of the first kink. In
     # a narrow valley, only a step that ends just there changes the active set.
@@ -68,6 +72,9 @@ def search(task: Task, run: Run) -> Run:
     at_kink = (kink < line.length) & ((shorter < kink) | (line.tries > 0))
     length = jnp.where(extend, 2 * line.length, jnp.where(at_kink, kink, shorter))
 
+    # A step that gains all that its slope promised has met none of the curvature that was claimed.
+    understated = (jnp.abs(rise / trial.first_slope - 1) < _STEEP) & (rise < -own_rounding)
+    understated &= run.residual > stopping.tolerances(task).target
     moved = jnp.where(accepted, line.length, line.moved)
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
     run = run._replace(
@@ -78,7 +85,7 @@ def search(task: Task, run: Run) -> Run:
         correction=correction._replace(descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),
         phase=select(
             (extend | retry, Phase.EVALUATE),
-            (correction.final & (trusted | (moved == 1)), Phase.SURVEY),
+            (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),
             (~trusted & (moved == 0), Phase.NEXT_ROUND),
             (rescale, Phase.SCALE),
             otherwise=Phase.PREPARE,

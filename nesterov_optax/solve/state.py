@@ -74,6 +74,7 @@ class Trial(NamedTuple):
     face: Vector  # the subgradient of h there
     slope: jax.Array  # of f + h there, times the way from the origin
     first_slope: jax.Array  # likewise at the origin
+    tangent: jax.Array  # the rise of f from the current point, if it were linear
 
 
 class Correction(NamedTuple):

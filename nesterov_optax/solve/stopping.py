@@ -46,8 +46,8 @@ def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
 
 def value_rounding(task: Task, value: jax.Array, size: Any = 0.0) -> jax.Array:
     """That of the value itself, and that of squared residuals, each computed from terms of u."""
-    magnitude = jnp.abs(value)
-    return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude))
+    magnitude, underflow = jnp.abs(value), 100 * safe_range(value)[0]
+    return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude)) + underflow
 
 
 def gain_rounding(task: Task, run: Run, length: jax.Array) -> jax.Array:

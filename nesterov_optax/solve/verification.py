@@ -28,9 +28,12 @@ def survey(task: Task, run: Run) -> Run:
     d = run.scale.d
     reach = stopping.tolerances(task).near * extent(run.correction.size, run.point.value)
     step = run.scale.unweighted(run.probe.direction) * reach
-    # Along a flat direction the rounding errors would repeat, so the line also strays from it.
+    # Along a soft direction the rounding errors could repeat, so the line also strays from it.
     jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(-3)), 0)
-    jitter *= jnp.where(run.probe.flat, reach / (10 * d.size**0.5), 0)
+    # The direction's own rounding turns that into slope, which must not hide the curvature.
+    share = jnp.where(run.probe.flat, 1, jnp.minimum(run.probe.curvature / task.problem.eps, 1))
+    share = jnp.where(run.probe.curvature < task.problem.eps**0.5, share, 0)
+    jitter *= reach * share / (10 * d.size**0.5)
     line = run.line._replace(
         origin=run.point.x / d,
         move=step + jitter,
