@@ -43,6 +43,8 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
     def step(_: jax.Array, last: Stretch) -> Stretch:
         u = last.lookahead
         value, gradient = jax.value_and_grad(problem.smooth)(u * d)
+        tangent = run.point.gradient @ (u * d - run.point.x)
+        value = jnp.where(stopping.is_leap(task, run, value, tangent), jnp.inf, value)
         lookahead, state = rule.step(rule.numbers, proximal, gradient * d, u, last.state, value)
         last = last._replace(lookahead=lookahead, state=state)
         if rule.fixed_rate:  # whose look-ahead may be outside a constraint

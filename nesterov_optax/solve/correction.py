@@ -87,6 +87,7 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
     ended = (k.outcome != int(Outcome.RUNNING)) | (k.count >= budget)
     run = run._replace(
         krylov=k,
+        concave=run.concave | (k.curvature < -(problem.hessian_eps**0.5)),
         steps=run.steps + jnp.where(probing, 0, k.count - before),
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )

@@ -46,6 +46,7 @@ def start(task: Task, x: Vector) -> Run:
         size=zero,
         residual=endless,
         free=x.filled(False, bool),
+        concave=no,
         stretch=Stretch(x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count),
         line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
         trial=Trial(point, nothing, zero, zero, zero),

@@ -33,6 +33,7 @@ _RAYS = (
 _BISECTIONS = 24
 _LEVELS = 4  # of the slope: the wall's edge, and three rises
 _RISES = (4, 30)  # the factor between levels, as large as the wall allows: its edge is jagged
+_EVEN = 0.7  # the ratio of two distances is 1 on an exponential, and at most 0.63 on x⁴
 _NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
 
@@ -97,8 +98,7 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
         resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first / 10)
-        # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
-        endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
+        endless = resolved & (first > _EVEN * second) & (first < wall.rise * second)
         endless &= (kind != _SOFTEST) | (run.probe.curvature < 3 * task.problem.eps**0.5)
         falls = wall.falls & (kind >= _SOFTEST)
         # Beyond a point that was seen to lie in a bowl, a lower one is only another minimum.

@@ -75,7 +75,9 @@ def equilibrate(
         rows = _row_lengths(problem, point, d)
         if of_penalty is not None:
             rows += d * of_penalty * (d * of_penalty)
-        known = (rows > 0) & (rows < jnp.inf)
+        # At the start, a row may be all that is left of cancelling terms of size gradient/x.
+        noise = where((x > 0) & first, slope * d * (d / x) * (16 * problem.eps), 0)
+        known = (rows > noise) & (rows < jnp.inf)
         octaves = where(known, each(jnp.log2, rows) * -0.5, 0)
         common = ratio(octaves.sum(), where(known, d.filled(1), 0).sum(), 0.0)
         balanced = d * each(jnp.exp2, octaves)

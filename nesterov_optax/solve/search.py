@@ -4,12 +4,11 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, ratio
 from nesterov_optax.solve import acceleration, stopping
-from nesterov_optax.solve.krylov import Outcome
 from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
 _BACKTRACKS = (30, 6)  # while the value is clearly too high, and where it is not
-_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
+_SUFFICIENT = 0.2  # of what the slope promised (Armijo): a whole Newton step gains a half
 _STEEP = 0.25  # of the first slope: with this much left after a whole step, a longer one is tried
 _TRUSTED = 0.1  # of a correction: after a shorter step, the method may take over again
 _RESCALE = 1.0  # of ‖u‖: the way after which the scale is checked, or a twentieth before the probe
@@ -50,19 +49,17 @@ def search(task: Task, run: Run) -> Run:
     trusted = correction.small & correction.drowned
     own_rounding = stopping.value_rounding(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
-    # Where the model is convex, a fall below the tangent is a leap over a pole or a ridge.
-    leap = trial.point.smooth - run.point.smooth < trial.tangent - _LEAP * jnp.abs(trial.tangent) - rounding
-    leap &= run.krylov.outcome != int(Outcome.NEGATIVE)
+    leap = stopping.is_leap(task, run, trial.point.smooth, trial.tangent)
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0) & ~leap,
-        jnp.where(lower, ~leap, downhill | (trusted & (rise <= own_rounding))),
+        jnp.where(lower, ~leap & (rise <= _SUFFICIENT * trial.first_slope), downhill | (trusted & (rise <= own_rounding))),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
-    retry = ~accepted & ~extending & (line.tries < jnp.where(rise > rounding, *_BACKTRACKS)) & ~(trusted & (correction.final | ~correction.restless.any()))
+    retry = ~accepted & ~extending & (line.tries < jnp.where(rise > own_rounding, *_BACKTRACKS)) & ~(trusted & (correction.final | ~correction.restless.any()))
 
     # Back to the minimum of the parabola through both values, but not short of the first kink. In
     # a narrow valley, only a step that ends just there changes the active set.

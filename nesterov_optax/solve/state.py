@@ -140,6 +140,7 @@ class Run(NamedTuple):
     size: jax.Array  # ‖u‖ when the point was last measured
     residual: jax.Array
     free: Vector  # the entries that the prox left free then
+    concave: jax.Array  # whether a solve has met negative curvature
     stretch: Stretch
     line: Line
     trial: Trial

@@ -17,6 +17,7 @@ from nesterov_optax.solve.vector import maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
+_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
 _FAR_OUT = 1e3  # times the start's norm and value: a solve that ends here may have run away
 
 
@@ -69,6 +70,15 @@ def cancelled_size(task: Task, run: Run) -> jax.Array:
     """The yardstick for a solution that is 0 because the gradient's terms cancel: their size."""
     terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.correction.pull / task.problem.eps)
     return terms * task.problem.eps**0.25
+
+
+def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
+    """Whether f has fallen below its tangent at the point, although it has shown no concavity.
+
+    A step has then crossed a pole or a ridge, as one does that makes a scale parameter negative.
+    """
+    slack = _LEAP * jnp.abs(tangent) + value_rounding(task, run.point.value, run.size)
+    return ~run.concave & (smooth - run.point.smooth < tangent - slack)
 
 
 def has_run_away(task: Task, run: Run) -> jax.Array:

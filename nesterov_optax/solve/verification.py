@@ -16,6 +16,7 @@ from nesterov_optax.solve.vector import choose, where
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
 _LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _WALL = 0.25  # of the slope that the curvature predicts
+_NEARER = 0.85  # of the slope one point further out, where a parabola has 0.6
 _STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
@@ -69,8 +70,11 @@ def verify(task: Task, run: Run) -> Run:
     needs_parabola = correction.size > run.size
     sound = probe.flat | blocked | ((trial.slope >= -wall) & (parabolic | ~needs_parabola))
     side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
+    # Along a soft direction, where noise could pass, the slope must also grow with the distance.
+    steepening = ~side | (outward <= _NEARER * sides.least) | blocked
+    steepening |= probe.curvature >= task.problem.eps**0.5
     sides = Sides(
-        rising=sides.rising & (rising | ~side),
+        rising=sides.rising & (rising | ~side) & steepening,
         parabolic=sides.parabolic & (parabolic | blocked),
         least=jnp.minimum(sides.least, jnp.where(side, outward, jnp.inf)),
         greatest=jnp.maximum(sides.greatest, jnp.where(side, outward, -jnp.inf)),
