@@ -78,6 +78,34 @@ def check_minimize_on_sharded_data(axis_type):
         fun = lambda w, x, y: jnp.sum((x @ w - y) ** 2) / 2  # noqa: E731
         result = nag.minimize(fun, np.zeros(6), *data, prox=nag.prox.l1(0.5))
     np.testing.assert_allclose(gathered(mesh, result.params), expected, atol=1e-5)
+    return mesh, fun, data, expected
+
+
+def check_minimize_under_vmap(axis_type):
+    mesh, fun, data, expected = check_minimize_on_sharded_data(axis_type)
+
+    def solve(strength, x, y):
+        return nag.minimize(fun, np.zeros(6), x, y, prox=nag.prox.l1(strength)).params
+
+    lanes = jax.vmap(solve, (0, None, None))
+    with jax.set_mesh(mesh):
+        for found in (call(jnp.array([0.5, 9.0]), *data) for call in (lanes, jax.jit(lanes))):
+            np.testing.assert_allclose(gathered(mesh, found), [expected, 0 * expected], atol=1e-5)
+
+
+def check_minimize_on_sharded_parameters(axis_type):
+    mesh = make_mesh(axis_type, rows=4, columns=2)
+    target = {name: placed(mesh, START[name], spec) for name, spec in SPECS.items()} | {"c": 3.0}
+
+    def fun(p, target):
+        return sum(jnp.sum((p[name] - target[name]) ** 2) for name in p) / 2
+
+    with jax.set_mesh(mesh):
+        found = nag.minimize(fun, target, target, prox=nag.prox.l1(0.5)).params
+    for name, leaf in START.items():
+        assert found[name].sharding.is_equivalent_to(target[name].sharding, leaf.ndim)
+        shrunk = leaf - np.clip(leaf, -0.5, 0.5)
+        np.testing.assert_allclose(gathered(mesh, found[name]), shrunk, atol=1e-6)
 
 
 TARGETS = np.arange(16, dtype="f").reshape(8, 2) / 4

@@ -174,3 +174,27 @@ def random_problem(seed, draw_penalty, decades=6):
     curvatures = blend[0] * np.linalg.svdvals(matrix)[-1] ** 2, 1.0
     data = (matrix, offset, linear, blend, unit, scale)
     return Problem(start, data, penalty, tuple(c * scale / unit**2 for c in curvatures))
+
+
+def raw_problem(seed, draw_penalty):
+    """Correlated columns, with condition numbers from 10² to 10⁴, each in a unit of its own.
+
+    Returns the problem and the columns' lengths. With those, the condition number is 10⁶ to 10¹⁶.
+    """
+    rng = np.random.default_rng(seed)
+    unit, scale = 10.0 ** rng.uniform(-6, 6, 2)
+    blend = np.array([[1, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5]])[rng.integers(3)]
+    penalty = draw_penalty(rng, unit, scale / unit * 10.0 ** rng.uniform(-4, -1))
+    lengths = 10.0 ** rng.uniform(-1, 1, SHAPE)
+    point, subgradient, operator = penalty.point, penalty.subgradient, penalty.operator
+    if draw_penalty in (free, l1, nonnegative):  # each entry of the answer may then be rescaled
+        lengths = lengths**3
+        point, subgradient = point / lengths, subgradient * lengths
+        operator = prox.l1(operator.strength * lengths) if draw_penalty is l1 else operator
+    matrix = matrix_with_condition(rng, 40, SIZE, 10.0 ** rng.uniform(2, 4)) * lengths.ravel()
+    r = rng.normal(size=40) * 10.0 ** rng.uniform(-2, 0)
+    slopes = blend[0] * r + blend[1] * 4 / (1 + np.exp(-r)) + blend[2] * r / np.sqrt(1 + r**2)
+    linear = -matrix.T @ slopes - subgradient.ravel() * unit / scale
+    data = (matrix, matrix @ point.ravel() / unit - r, linear, blend, unit, scale)
+    start = unit * rng.normal(size=SHAPE) / lengths * rng.choice([0, 1, 10])
+    return Problem(start, data, Penalty(operator, point, subgradient), ()), lengths

@@ -30,7 +30,12 @@ def test_a_momentum_step_adds_no_collective(method, axis_type):
 
 @axis_types
 def test_minimize_on_sharded_data(axis_type):
-    devices.check_minimize_on_sharded_data(axis_type)
+    devices.check_minimize_under_vmap(axis_type)
+
+
+@axis_types
+def test_minimize_on_sharded_parameters(axis_type):
+    devices.check_minimize_on_sharded_parameters(axis_type)
 
 
 @axis_types

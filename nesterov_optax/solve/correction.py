@@ -18,7 +18,7 @@ _MARGIN = 32  # how far below its target the last correction takes the residual
 _SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 _HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
-_MISSES = 4  # corrections in a row without a record, after which the method takes over
+_MISSES = 6  # corrections in a row without a record, after which the method takes over
 _POLISHES = 24  # corrections beyond the target, for entries that are small beside ‖u‖
 
 
@@ -205,7 +205,8 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         line=run.line._replace(
             move=w - mapping,
             step=step,
-            length=jnp.ones_like(size),
+            # Half steps average the noise of successive corrections.
+            length=jnp.where(stagnant & ~within & ~polishing, 0.5, 1).astype(size.dtype),
             tries=jnp.zeros_like(run.steps),
             moved=jnp.zeros_like(size),
         ),

@@ -33,7 +33,6 @@ _RAYS = (
 _BISECTIONS = 24
 _LEVELS = 4  # of the slope: the wall's edge, and three rises
 _RISES = (4, 30)  # the factor between levels, as large as the wall allows: its edge is jagged
-_EVEN = 0.7  # the ratio of two distances is 1 on an exponential, and at most 0.63 on x⁴
 _NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
 
@@ -67,8 +66,8 @@ def _suspects(run: Run) -> Vector:
 def _wanted(run: Run) -> jax.Array:
     """For each kind of ray, whether it could change the status."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
-    doubtful = stalled | run.probe.flat | ~run.sides.parabolic
-    back = _suspects(run).any() | ~run.sides.parabolic
+    doubtful = stalled | run.probe.flat | ~jnp.all(run.sides.rising & run.sides.parabolic)
+    back = _suspects(run).any() | ~jnp.all(run.sides.parabolic)
     kinds = [back, back, doubtful, (run.scale.blank & run.free).any()]
     return jnp.stack(kinds) & (converged | stalled)
 
@@ -83,7 +82,7 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     size, suspects = extent(run.size, run.point.value), _suspects(run)
     # With no entry faded, one that Newton's method keeps moving may have begun far out.
     suspects |= run.correction.restless & ~suspects.any()
-    in_bowl = (run.status == int(Status.CONVERGED)) & run.sides.parabolic
+    in_bowl = (run.status == int(Status.CONVERGED)) & jnp.all(run.sides.parabolic)
     softest = abs(run.probe.direction)
     kinds, lengths, measured = zip(*_RAYS, strict=True)
 
@@ -98,8 +97,9 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
         resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first / 10)
-        endless = resolved & (first > _EVEN * second) & (first < wall.rise * second)
-        endless &= (kind != _SOFTEST) | (run.probe.curvature < 3 * task.problem.eps**0.5)
+        # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
+        endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
+        endless &= (kind != _SOFTEST) | (run.probe.curvature < task.problem.eps**0.5 / 10)
         falls = wall.falls & (kind >= _SOFTEST)
         # Beyond a point that was seen to lie in a bowl, a lower one is only another minimum.
         endless |= wall.falls & (kind < _SOFTEST) & onward & ~in_bowl
@@ -132,6 +132,7 @@ def _climb(
     blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
     floor = jnp.abs((point.gradient * d + run.line.bias) @ heading)
     floor += jnp.where(is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0)
+    floor += (abs(heading) * d).sum() * safe_range(d)[0] / problem.eps**0.5  # clear of underflow
     reach = run.size + length
     rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
     faint = (point.value > 0) & (point.value * problem.eps**-3 < jnp.abs(run.start_value))

@@ -21,7 +21,7 @@ def evaluate(task: Task, run: Run) -> Run:
     step = jnp.where(searching, line.length, 1)
     z = line.origin + (line.bias * step + line.move * line.length)
     # A shortened step stops where a penalized entry changes its sign.
-    z = choose(searching & (step < 1), problem.within_orthant(z, step, line.bias, d), z)
+    z = choose(searching & (line.tries > 0) & (step < 1), problem.within_orthant(z, step, line.bias, d), z)
     u = problem.prox(z, step, d)
     point = problem.evaluate(choose(run.then == int(Phase.WEIGH), run.stretch.best, u * d))
     gradient, face = point.gradient * d, (z - u) / step
@@ -76,7 +76,7 @@ def search(task: Task, run: Run) -> Run:
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
     run = run._replace(
         point=choose(accepted, trial.point, run.point),
-        face=choose(accepted & (moved != 1), trial.face, run.face),
+        face=choose(accepted & (moved != 1) & ~correction.drowned, trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
         correction=correction._replace(descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),

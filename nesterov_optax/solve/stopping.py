@@ -29,7 +29,7 @@ class Tolerances(NamedTuple):
 
 def tolerances(task: Task) -> Tolerances:
     eps = task.problem.eps
-    near = 3 * eps**0.5
+    near = 6 * eps**0.5
     if task.tol is None:
         return Tolerances(eps**0.75, near, near)
     tol = jnp.asarray(task.tol, task.problem.layout.dtype)
@@ -57,13 +57,16 @@ def gain_rounding(task: Task, run: Run, length: jax.Array) -> jax.Array:
     return value_rounding(task, run.point.value, run.size) + _ROUNDING * blur * length
 
 
+def term_size(task: Task, run: Run) -> jax.Array:
+    """The gradient sums terms of size √f. A constant in f is no such term, hence the limit."""
+    return jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / task.problem.eps**0.25)
+
+
 def pull_rounding(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
     """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
     eps = task.problem.eps
-    # The gradient sums terms of size √f. A constant in f is no such term, hence the limit.
-    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / eps**0.25)
     noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
-    return _ROUNDING * (eps * (terms + run.correction.pull) + noise)
+    return _ROUNDING * (eps * (term_size(task, run) + run.correction.pull) + noise)
 
 
 def cancelled_size(task: Task, run: Run) -> jax.Array:

@@ -4,47 +4,50 @@ Just beyond the tolerance, the objective must rise there. That fails at a saddle
 and wherever the gradient is only rounding noise.
 """
 
+import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import DType
 from nesterov_optax.solve import stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
-from nesterov_optax.solve.state import Phase, Run, Sides, Task, select
+from nesterov_optax.solve.state import Line, Phase, Run, Sides, Task, select
 from nesterov_optax.solve.vector import choose, where
 
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
 _LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _WALL = 0.25  # of the slope that the curvature predicts
 _NEARER = 0.85  # of the slope one point further out, where a parabola has 0.6
+_JITTER = 64  # eps: enough to change every rounding error, and too little for anything else
 _STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
 def unseen(dtype: DType) -> Sides:
-    return Sides(jnp.ones(2, bool), jnp.ones((), bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
+    return Sides(jnp.ones(2, bool), jnp.ones(2, bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
+
+
+def _is_soft(task: Task, run: Run) -> jax.Array:
+    """Whether rounding noise could pass for the probe's curvature."""
+    return run.probe.curvature < task.problem.eps**0.5  # type: ignore[no-any-return]
+
+
+def _look(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
+    """Along a soft direction the rounding errors could repeat, so each point also strays from it."""
+    d = run.scale.d
+    length = jnp.asarray(_LOOKS, run.size.dtype)[index % len(_LOOKS)]
+    terms = jnp.maximum(run.size, stopping.term_size(task, run))
+    stray = jnp.where(_is_soft(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0)
+    jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(index)), 0)
+    return line._replace(move=line.step + jitter * (stray / length), length=length, tries=index)
 
 
 def survey(task: Task, run: Run) -> Run:
     """Lays the line."""
-    d = run.scale.d
     reach = stopping.tolerances(task).near * extent(run.correction.size, run.point.value)
     step = run.scale.unweighted(run.probe.direction) * reach
-    # Along a soft direction the rounding errors could repeat, so the line also strays from it.
-    jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(-3)), 0)
-    # The direction's own rounding turns that into slope, which must not hide the curvature.
-    share = jnp.where(run.probe.flat, 1, jnp.minimum(run.probe.curvature / task.problem.eps, 1))
-    share = jnp.where(run.probe.curvature < task.problem.eps**0.5, share, 0)
-    jitter *= reach * share / (10 * d.size**0.5)
-    line = run.line._replace(
-        origin=run.point.x / d,
-        move=step + jitter,
-        step=step,
-        length=jnp.full_like(reach, _LOOKS[0]),
-        tries=jnp.zeros_like(run.steps),
-        moved=reach,
-    )
+    line = run.line._replace(origin=run.point.x / run.scale.d, step=step, moved=reach)
     return run._replace(
-        line=line,
+        line=_look(task, run, line, jnp.zeros_like(run.steps)),
         sides=unseen(reach.dtype),
         phase=select(otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.VERIFY),
@@ -71,24 +74,24 @@ def verify(task: Task, run: Run) -> Run:
     sound = probe.flat | blocked | ((trial.slope >= -wall) & (parabolic | ~needs_parabola))
     side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
     # Along a soft direction, where noise could pass, the slope must also grow with the distance.
-    steepening = ~side | (outward <= _NEARER * sides.least) | blocked
-    steepening |= probe.curvature >= task.problem.eps**0.5
+    soft = _is_soft(task, run)
+    steepening = ~side | (outward <= _NEARER * sides.least) | blocked | ~soft
     sides = Sides(
         rising=sides.rising & (rising | ~side) & steepening,
-        parabolic=sides.parabolic & (parabolic | blocked),
+        parabolic=sides.parabolic & (parabolic | blocked | ~side),
         least=jnp.minimum(sides.least, jnp.where(side, outward, jnp.inf)),
         greatest=jnp.maximum(sides.greatest, jnp.where(side, outward, -jnp.inf)),
     )
     tilted = jnp.any(sides.least > _STEADY * sides.greatest)
 
+    # One wall is enough at the edge of a plateau, but along a soft direction it must be a clear one.
+    walled = jnp.all(sides.rising) | jnp.any(sides.rising & (sides.parabolic | ~soft))
     last = line.tries == len(_LOOKS) - 1
-    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, jnp.any(sides.rising))
+    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, walled)
     passed &= run.point.value <= run.start_value + rounding + task.problem.eps * run.size * run.size
-    tries = line.tries + 1
-    length = jnp.asarray(_LOOKS, distance.dtype)[tries % len(_LOOKS)]
     return run._replace(
         point=choose(lower, trial.point, run.point),
-        line=line._replace(length=length, tries=tries),
+        line=_look(task, run, line, line.tries + 1),
         sides=sides,
         stretch=run.stretch._replace(stale=run.stretch.stale | lower),
         status=select((passed, Status.CONVERGED), otherwise=run.status),
