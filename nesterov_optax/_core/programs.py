@@ -74,7 +74,10 @@ def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     """Makes constant inputs of the leading arguments, and of the floats written into the code."""
     jaxpr = closed.jaxpr
     variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
-    captured = [*closed.consts, *bound]
+    # JAX may hold on to a NumPy array's conversion from before a switch of precision.
+    constants = zip(closed.consts, jaxpr.constvars, strict=True)
+    captured = [x if isinstance(x, jax.Array) else np.asarray(x, v.aval.dtype) for x, v in constants]
+    captured += bound
 
     def lifted(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or np.asarray(atom.val).dtype.kind not in "fc":

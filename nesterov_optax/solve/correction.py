@@ -17,8 +17,12 @@ _UNSOLVED = 0.25  # of the correction: the most that ‖r‖/λ adds to it, once
 _MARGIN = 32  # how far below its target the last correction takes the residual
 _SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
 _LEAST_BUDGET = 64  # products, enough to finish a small system
-_HIDDEN = 0.005  # the probe's last residual, and about the chance that it misses a direction
-_MISSES = 6  # corrections in a row without a record, after which the method takes over
+# The probe's last residual, which is about the chance that it misses a direction. On a small system
+# a tighter one costs next to nothing.
+_HIDDEN = (1e-4, 5e-3)
+_NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
+_SAMPLES = 100  # noisy corrections that may be averaged
+_MISSES = 4  # corrections in a row without a record, after which the method takes over
 _POLISHES = 24  # corrections beyond the target, for entries that are small beside ‖u‖
 
 
@@ -81,7 +85,7 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
         before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
     )
-    goal = choose(probing, Goal(_HIDDEN, 0.0, 0.0), _goal(task, run))
+    goal = choose(probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), _goal(task, run))
     limit = jnp.minimum(budget, before + (until - run.evaluations))
     k = krylov.advance(run.krylov, system.symmetric, goal, limit, problem.eps, problem.hessian_eps)
     ended = (k.outcome != int(Outcome.RUNNING)) | (k.count >= budget)
@@ -91,7 +95,7 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         steps=run.steps + jnp.where(probing, 0, k.count - before),
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )
-    return choose(ended, choose(probing, _probed(run), _corrected(task, run, system)), run)
+    return choose(ended, choose(probing, _probed(run, system), _corrected(task, run, system)), run)
 
 
 def _softest(run: Run) -> jax.Array:
@@ -110,15 +114,16 @@ def _goal(task: Task, run: Run) -> Goal:
     return Goal(enough, run.correction.forcing * pull, _UNSOLVED * softest)
 
 
-def _probed(run: Run) -> Run:
+def _probed(run: Run, system: newton.System) -> Run:
     """The solution for a random target leans towards the softest direction."""
     k = run.krylov
     solved, unfinished = k.outcome == int(Outcome.SOLVED), k.outcome == int(Outcome.RUNNING)
     direction: Vector = choose(solved | unfinished, k.solution, k.direction)
+    direction *= ratio(1.0, jnp.sqrt(direction @ direction), 0.0)
     probe = run.probe._replace(
         wanted=jnp.zeros((), bool),
         valid=jnp.ones((), bool),
-        direction=direction * ratio(1.0, jnp.sqrt(direction @ direction), 0.0),
+        direction=system.free(run.scale.unweighted(direction)),
         curvature=jnp.where(solved | unfinished, k.softest, k.curvature),
         flat=~(solved | unfinished),
     )
@@ -173,11 +178,22 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     gain = -(mapping @ step)
     drowned = gain <= stopping.gain_rounding(task, run, length)
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
-    stagnant = drowned & ~halving & ~last.descended
+    stagnant = drowned & ~halving
     size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
     residual = stopping.relative(distance, size)
-    small = solved & (length <= limits.near * size)
     within = residual <= limits.target
+
+    # Steps of 1/2, 1/3, … average corrections that are noise, and the mean has a smaller error.
+    nearby = solved & (length <= _NEARBY * limits.near * size)
+    noisy = nearby & drowned & ~within & ((stagnant & last.erratic) | (last.samples > 0))
+    averaging = noisy & run.probe.valid
+    samples = jnp.where(averaging, last.samples + 1, 0)
+    count = jnp.maximum(samples, 1).astype(size.dtype)
+    noise = jnp.sqrt((last.noise**2 * (count - 1) + residual**2) / count)
+    noise = jnp.where(samples > 1, noise, residual)
+    residual = noise / jnp.sqrt(count)
+    stagnant = (stagnant & ~last.descended) | averaging
+    small = solved & ((length <= limits.near * size) | noisy)
     # An entry may be too small to show in ‖u‖, and still have far to go.
     restless = abs(step) > abs(run.line.origin) * limits.near
     met = within | (stagnant & (residual <= limits.acceptable))
@@ -187,11 +203,12 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     final = run.probe.valid & met & ~polishing & (holds | last.wavered)
 
     # Without the probe, a loose solve may understate the distance, so its records do not count.
-    record = run.probe.valid & (residual < run.progress.residual / 2)
+    record = run.probe.valid & ~averaging & (residual < run.progress.residual / 2)
     unfinished = k.outcome == int(Outcome.RUNNING)
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
+    promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
     shrinking = distance < last.distance / 4
-    misses = jnp.where(record | unfinished, 0, run.progress.misses + (~shrinking).astype(jnp.int32))
+    misses = jnp.where(record | unfinished | promising, 0, run.progress.misses + (~shrinking).astype(jnp.int32))
     hopeless |= ~met & (misses > _MISSES)
     hopeless |= ~final & (~small | last.wavered) & (run.steps >= task.max_steps)
     return run._replace(
@@ -203,10 +220,9 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         residual=jnp.where(solved, residual, stopping.relative(length, size)),
         face=face,
         line=run.line._replace(
-            move=w - mapping,
+            bias=face if task.problem.ties_entries else run.line.bias,
             step=step,
-            # Half steps average the noise of successive corrections.
-            length=jnp.where(stagnant & ~within & ~polishing, 0.5, 1).astype(size.dtype),
+            length=jnp.where(averaging & ~polishing, 1 / (count + 1), 1),
             tries=jnp.zeros_like(run.steps),
             moved=jnp.zeros_like(size),
         ),
@@ -214,6 +230,8 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
             distance=distance,
             size=size,
             unmet=unmet,
+            samples=samples,
+            noise=noise,
             restless=restless,
             drowned=drowned,
             small=small,
@@ -222,7 +240,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
             polished=last.polished + polishing.astype(jnp.int32),
             travelled=last.travelled + stopping.relative(length, size),
         ),
-        probe=run.probe._replace(valid=run.probe.valid & (length <= 10 * limits.near * size), wanted=small & ~run.probe.valid),
+        probe=run.probe._replace(valid=run.probe.valid & nearby, wanted=small & ~run.probe.valid),
         progress=run.progress._replace(
             residual=jnp.where(record, residual, run.progress.residual),
             recent=run.progress.recent | record | unfinished,

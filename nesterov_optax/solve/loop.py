@@ -51,7 +51,7 @@ def start(task: Task, x: Vector) -> Run:
         line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
-        correction=Correction(endless, zero, zero, zero, endless, endless, x.filled(False, bool), *[no] * 6, count, zero),
+        correction=Correction(endless, zero, zero, zero, endless, endless, x.filled(False, bool), *[no] * 7, count, zero, count, zero),
         probe=Probe(no, no, nothing, endless, no),
         sides=verification.unseen(zero.dtype),
         progress=Progress(endless, endless, no, count, count),

@@ -83,20 +83,20 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     # With no entry faded, one that Newton's method keeps moving may have begun far out.
     suspects |= run.correction.restless & ~suspects.any()
     in_bowl = (run.status == int(Status.CONVERGED)) & jnp.all(run.sides.parabolic)
-    softest = abs(run.probe.direction)
+    softest = abs(scale.weighted(run.probe.direction))
     kinds, lengths, measured = zip(*_RAYS, strict=True)
 
     def look(last: _Survey) -> _Survey:
         kind = jnp.asarray(kinds, jnp.int32)[last.ray]
         ray = where(suspects, choose(kind == _TO_START, run.start - x, -x) / d, 0)
-        ray = choose(kind == _SOFTEST, scale.unweighted(run.probe.direction) * size, ray)
+        ray = choose(kind == _SOFTEST, run.probe.direction * size, ray)
         ray = choose(kind == _BLANK, where(scale.blank, scale.unweighted(d.random(-2)) * size, 0), ray)
         length = jnp.asarray(lengths, size.dtype)[last.ray]
         ray, onward = ray * length, length < 0
         looked_at = wanted[kind] & (abs(ray) > 0).any()
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
-        resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first / 10)
+        resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first * wall.rise**-0.5)
         # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
         endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
         endless &= (kind != _SOFTEST) | (run.probe.curvature < task.problem.eps**0.5 / 10)

@@ -9,6 +9,7 @@ from nesterov_optax.solve.vector import choose, where
 
 _BACKTRACKS = (30, 6)  # while the value is clearly too high, and where it is not
 _SUFFICIENT = 0.2  # of what the slope promised (Armijo): a whole Newton step gains a half
+GENTLE_STEP = 1 / 16  # of the prox: it holds the active set, but hardly bends a line
 _STEEP = 0.25  # of the first slope: with this much left after a whole step, a longer one is tried
 _TRUSTED = 0.1  # of a correction: after a shorter step, the method may take over again
 _RESCALE = 1.0  # of ‖u‖: the way after which the scale is checked, or a twentieth before the probe
@@ -18,8 +19,8 @@ def evaluate(task: Task, run: Run) -> Run:
     """The one place for all single evaluations, so that the objective is compiled once for them."""
     problem, line, d = task.problem, run.line, run.scale.d
     searching = run.then == int(Phase.SEARCH)
-    step = jnp.where(searching, line.length, 1)
-    z = line.origin + (line.bias * step + line.move * line.length)
+    step = jnp.where(searching, line.length, GENTLE_STEP)
+    z = line.origin + (line.bias * step + line.step * line.length + where(searching, 0, line.jitter))
     # A shortened step stops where a penalized entry changes its sign.
     z = choose(searching & (line.tries > 0) & (step < 1), problem.within_orthant(z, step, line.bias, d), z)
     u = problem.prox(z, step, d)
@@ -49,12 +50,14 @@ def search(task: Task, run: Run) -> Run:
     trusted = correction.small & correction.drowned
     own_rounding = stopping.value_rounding(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
+    if problem.ties_entries:  # whose kinks have no place to land on, so a whole step must cross them
+        downhill |= level & (line.tries == 0)
     leap = stopping.is_leap(task, run, trial.point.smooth, trial.tangent)
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0) & ~leap,
-        jnp.where(lower, ~leap & (rise <= _SUFFICIENT * trial.first_slope), downhill | (trusted & (rise <= own_rounding))),
+        jnp.where(lower & (correction.samples == 0), ~leap & (rise <= _SUFFICIENT * trial.first_slope), downhill | (trusted & ((rise <= own_rounding) | (level & (correction.samples > 0))))),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
@@ -79,7 +82,7 @@ def search(task: Task, run: Run) -> Run:
         face=choose(accepted & (moved != 1) & ~correction.drowned, trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
-        correction=correction._replace(descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),
+        correction=correction._replace(erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope), descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),

@@ -52,15 +52,15 @@ class Stretch(NamedTuple):
 
 
 class Line(NamedTuple):
-    """The arc prox_t(origin + t·bias + α·move), which keeps zeros and bounds exact.
+    """The arc prox_t(origin + t·bias + α·step), which keeps zeros and bounds exact.
 
-    In the search t = α, so that the arc starts at the point. In the verification t = 1.
+    In the search t = α, so that the arc starts at the point.
     """
 
     origin: Vector
     bias: Vector  # the subgradient of h there, which the prox takes off again
-    move: Vector
-    step: Vector  # what `move` comes to, unless the active set changes
+    step: Vector
+    jitter: Vector
     subgradient: Vector  # of f + h at the origin
     length: jax.Array  # α
     tries: jax.Array
@@ -90,9 +90,12 @@ class Correction(NamedTuple):
     drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
     small: jax.Array  # whether it is near enough to the tolerance for the probe
     wavered: jax.Array  # whether it is small, and yet changes the active set
+    erratic: jax.Array  # whether the slope at the end of its step was no smooth function's
     descended: jax.Array  # whether the search lowered the value
     cut_short: jax.Array  # whether the search took little of it
     final: jax.Array  # whether it ends the solve, once verified
+    samples: jax.Array  # corrections in a row that were rounding noise, and are being averaged
+    noise: jax.Array  # the root of their mean square, relative to the size
     polished: jax.Array  # corrections that were taken although the residual was within its target
     travelled: jax.Array  # since the scale was last checked, relative to the size
 
@@ -102,7 +105,7 @@ class Probe(NamedTuple):
 
     wanted: jax.Array  # whether the next or current solve is the probe
     valid: jax.Array
-    direction: Vector
+    direction: Vector  # in u
     curvature: jax.Array
     flat: jax.Array  # whether that curvature is not positive
 

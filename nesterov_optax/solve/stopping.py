@@ -29,7 +29,7 @@ class Tolerances(NamedTuple):
 
 def tolerances(task: Task) -> Tolerances:
     eps = task.problem.eps
-    near = 6 * eps**0.5
+    near = 3 * eps**0.5
     if task.tol is None:
         return Tolerances(eps**0.75, near, near)
     tol = jnp.asarray(task.tol, task.problem.layout.dtype)

@@ -17,7 +17,7 @@ from nesterov_optax.solve.vector import choose, where
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
 _LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _WALL = 0.25  # of the slope that the curvature predicts
-_NEARER = 0.85  # of the slope one point further out, where a parabola has 0.6
+_NEARER = 0.7  # of a side's steepest slope: the most at its innermost point, where a parabola has ⅜
 _JITTER = 64  # eps: enough to change every rounding error, and too little for anything else
 _STEADY = 2  # falling slopes within this factor of each other are no noise
 
@@ -38,13 +38,14 @@ def _look(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
     terms = jnp.maximum(run.size, stopping.term_size(task, run))
     stray = jnp.where(_is_soft(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0)
     jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(index)), 0)
-    return line._replace(move=line.step + jitter * (stray / length), length=length, tries=index)
+    return line._replace(jitter=jitter * stray, length=length, tries=index)
 
 
 def survey(task: Task, run: Run) -> Run:
     """Lays the line."""
-    reach = stopping.tolerances(task).near * extent(run.correction.size, run.point.value)
-    step = run.scale.unweighted(run.probe.direction) * reach
+    reach = jnp.maximum(stopping.tolerances(task).near, 2 * run.correction.noise)
+    reach *= extent(run.correction.size, run.point.value)
+    step = run.probe.direction * reach
     line = run.line._replace(origin=run.point.x / run.scale.d, step=step, moved=reach)
     return run._replace(
         line=_look(task, run, line, jnp.zeros_like(run.steps)),
@@ -75,7 +76,8 @@ def verify(task: Task, run: Run) -> Run:
     side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
     # Along a soft direction, where noise could pass, the slope must also grow with the distance.
     soft = _is_soft(task, run)
-    steepening = ~side | (outward <= _NEARER * sides.least) | blocked | ~soft
+    innermost = jnp.abs(line.length) == _LOOKS[-2]
+    steepening = ~side | (outward <= _NEARER * sides.greatest) | blocked | ~soft | ~innermost
     sides = Sides(
         rising=sides.rising & (rising | ~side) & steepening,
         parabolic=sides.parabolic & (parabolic | blocked | ~side),

@@ -148,8 +148,9 @@ def test_many_leaves_compile_to_few_more_operations():
         return solve.lower(start).compile().as_text().count(" fusion(")
 
     one = operations(1, lambda _: prox.l1(0.1))
-    assert operations(100, lambda _: prox.l1(0.1)) < 1.4 * one
-    assert operations(100, lambda p: prox.by_leaf({k: prox.l1(int(k)) for k in p})) < 1.4 * one
+    # Each leaf is packed and unpacked once, outside the loop.
+    assert operations(100, lambda _: prox.l1(0.1)) < one + 300
+    assert operations(100, lambda p: prox.by_leaf({k: prox.l1(int(k)) for k in p})) < one + 500
 
 
 def test_export(eps):
