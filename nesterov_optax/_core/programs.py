@@ -76,7 +76,9 @@ def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
     # JAX may hold on to a NumPy array's conversion from before a switch of precision.
     constants = zip(closed.consts, jaxpr.constvars, strict=True)
-    captured = [x if isinstance(x, jax.Array) else np.asarray(x, v.aval.dtype) for x, v in constants]
+    captured = [
+        x if isinstance(x, jax.Array) else np.asarray(x, v.aval.dtype) for x, v in constants
+    ]
     captured += bound
 
     def lifted(atom: Any) -> Any:

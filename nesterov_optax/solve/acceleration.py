@@ -9,7 +9,7 @@ from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.state import Phase, Progress, Run, Stretch, Task, select
 from nesterov_optax.solve.vector import Vector, choose
 
-FIRST_STRETCH = 16
+FIRST_STRETCH = 20  # steps: enough for the method to find its step size, and to make use of it
 _PATIENCE = 3  # rounds in a row without a record, after which a solve has stalled
 
 
@@ -94,7 +94,9 @@ def recorded(task: Task, run: Run) -> Run:
     record = value + stopping.value_rounding(task, value, run.size) < progress.value
     return run._replace(
         progress=progress._replace(
-            value=jnp.where(record, value, progress.value), recent=progress.recent | record, misses=jnp.where(record, 0, progress.misses)
+            value=jnp.where(record, value, progress.value),
+            recent=progress.recent | record,
+            misses=jnp.where(record, 0, progress.misses),
         )
     )
 
@@ -107,10 +109,22 @@ def next_round(task: Task, run: Run) -> Run:
     no, endless = jnp.zeros((), bool), jnp.full_like(run.size, jnp.inf)
     return run._replace(
         # A stalled solve still probes, since its softest direction shows whether it ran away.
-        phase=select((stalled, Phase.PREPARE), (spent, Phase.DONE), (run.stretch.stale, Phase.RESTART), otherwise=Phase.ACCELERATE),
+        phase=select(
+            (stalled, Phase.PREPARE),
+            (spent, Phase.DONE),
+            (run.stretch.stale, Phase.RESTART),
+            otherwise=Phase.ACCELERATE,
+        ),
         status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
         progress=Progress(run.progress.value, run.progress.residual, no, idle, 0 * idle),
-        correction=run.correction._replace(distance=endless, unmet=endless, softest=endless, samples=0 * idle, wavered=no, cut_short=no),
+        correction=run.correction._replace(
+            distance=endless,
+            unmet=endless,
+            softest=endless,
+            samples=0 * idle,
+            wavered=no,
+            cut_short=no,
+        ),
         probe=run.probe._replace(valid=no, wanted=stalled, curvature=endless),
     )

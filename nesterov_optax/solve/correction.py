@@ -14,8 +14,9 @@ from nesterov_optax.solve.vector import Vector, choose, each, where
 
 _FORCING = 0.1  # of the gradient: the most that a correction leaves unsolved
 _UNSOLVED = 0.25  # of the correction: the most that ‖r‖/λ adds to it, once λ is known
-_MARGIN = 32  # how far below its target the last correction takes the residual
+_MARGIN = 16  # how far below its target the last correction takes the residual
 _SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
+_NARROW = 0.1  # λ·steps²: in a narrower valley, a stretch of so many steps gets nowhere
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 # The probe's last residual, which is about the chance that it misses a direction. On a small system
 # a tighter one costs next to nothing.
@@ -50,10 +51,14 @@ def prepare(task: Task, run: Run) -> Run:
     changed, free_count = dots((flipped, flipped), (kept, kept))
     settled = changed <= _SETTLED * free_count
     # With few free entries, a correction costs no more than the stretch that would settle them.
-    cheap = free_count <= run.stretch.length.astype(pull.dtype)
+    stretch = run.stretch.length.astype(pull.dtype)
+    cheap = free_count <= stretch
+    narrow = run.krylov.softest * stretch * stretch < _NARROW
     near = pull <= stopping.tolerances(task).near * run.size
     worthwhile = jnp.where(
-        run.correction.cut_short, cheap & (changed > 0), settled | cheap | ~run.progress.recent
+        run.correction.cut_short,
+        cheap & (changed > 0) & narrow,
+        settled | cheap | ~run.progress.recent,
     )
     # At the start, a correction pays only if there may be nothing else to do.
     fresh = (run.stretch.length == FIRST_STRETCH) & ~run.probe.valid
@@ -65,7 +70,9 @@ def prepare(task: Task, run: Run) -> Run:
     gone = stopping.has_run_away(task, run)
     return run._replace(
         status=select((gone, Status.NO_MINIMIZER), otherwise=run.status),
-        phase=select((gone, Phase.DONE), (probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND),
+        phase=select(
+            (gone, Phase.DONE), (probing | worthwhile, Phase.SOLVE), otherwise=Phase.NEXT_ROUND
+        ),
         evaluations=run.evaluations + 2,
         free=free,
         line=run.line._replace(origin=u, bias=mapping - gradient, subgradient=mapping),
@@ -85,7 +92,9 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
         before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
     )
-    goal = choose(probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), _goal(task, run))
+    goal = choose(
+        probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), _goal(task, run)
+    )
     limit = jnp.minimum(budget, before + (until - run.evaluations))
     k = krylov.advance(run.krylov, system.symmetric, goal, limit, problem.eps, problem.hessian_eps)
     ended = (k.outcome != int(Outcome.RUNNING)) | (k.count >= budget)
@@ -110,7 +119,9 @@ def _goal(task: Task, run: Run) -> Goal:
     aim = jnp.maximum(stopping.tolerances(task).target / _MARGIN, eps) * run.size
     singular = run.probe.valid & run.probe.flat
     rounding = jnp.where(singular, stopping.pull_rounding(task, run, run.probe.curvature), 0)
-    enough = jnp.clip(jnp.maximum(softest * aim, rounding), 8 * eps * pull, _FORCING * pull)
+    enough = jnp.maximum(jnp.maximum(softest * aim, rounding), 8 * eps * pull)
+    at_rest = run.probe.valid & ~run.correction.restless.any()
+    enough = jnp.where(at_rest, enough, jnp.minimum(enough, _FORCING * pull))
     return Goal(enough, run.correction.forcing * pull, _UNSOLVED * softest)
 
 
@@ -195,7 +206,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     stagnant = (stagnant & ~last.descended) | averaging
     small = solved & ((length <= limits.near * size) | noisy)
     # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = abs(step) > abs(run.line.origin) * limits.near
+    restless = abs(step) * scale.d > stopping.magnitudes(run) * limits.near
     met = within | (stagnant & (residual <= limits.acceptable))
     polishing = met & restless.any() & (gain > stopping.value_rounding(task, run.point.value))
     polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
@@ -208,7 +219,9 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
     promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
     shrinking = distance < last.distance / 4
-    misses = jnp.where(record | unfinished | promising, 0, run.progress.misses + (~shrinking).astype(jnp.int32))
+    misses = jnp.where(
+        record | unfinished | promising, 0, run.progress.misses + (~shrinking).astype(jnp.int32)
+    )
     hopeless |= ~met & (misses > _MISSES)
     hopeless |= ~final & (~small | last.wavered) & (run.steps >= task.max_steps)
     return run._replace(

@@ -24,7 +24,6 @@ _SECONDS = 0.2  # between pauses, at which Python can take a Ctrl-C
 _FIRST_ALLOWANCE = 32  # evaluations, before their cost is known
 
 
-
 @functools.cache
 def _quick_compilation() -> dict[str, bool]:
     """XLA's older CPU emitters, where it still has them, compile small kernels in half the time."""
@@ -84,7 +83,9 @@ class _Programs:
         def finish(problem: Problem, run: Run) -> Result:
             return _result(problem, run)
 
-        self.start, self.advance, self.examine, self.finish = (_compiled(f, staged) for f in (start, advance, examine, finish))
+        self.start, self.advance, self.examine, self.finish = (
+            _compiled(f, staged) for f in (start, advance, examine, finish)
+        )
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)

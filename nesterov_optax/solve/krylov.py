@@ -13,9 +13,10 @@ from nesterov_optax._core.vectors import dots, first_that_holds, normalized, rat
 from nesterov_optax.solve.problem import Linear
 from nesterov_optax.solve.vector import Vector, choose, each
 
-# Residuals that are kept, to make each new one orthogonal to them again. Rounding otherwise delays
-# a small ill-conditioned solve severalfold. Large problems keep fewer, or none.
+# The first residuals are kept, to make each new one orthogonal to them again. Rounding otherwise
+# delays an ill-conditioned solve severalfold. Large problems keep fewer, or none.
 _BASIS_VECTORS, _BASIS_NUMBERS = 256, 2**17
+_BLOCK = 16  # vectors of the basis that are taken at once
 _DOUBTFUL = 32  # eps: a smaller curvature may be the rounding of the product, so it is remeasured
 _AGREEMENT = 0.4  # between two measurements of a real curvature
 
@@ -65,7 +66,8 @@ def start(target: Vector, basis: Vector | None = None) -> Krylov:
     """`basis` is that of an earlier solve, whose memory is used again."""
     target, unit = normalized(target)
     if basis is None:
-        rows = min(_BASIS_VECTORS, target.size, _BASIS_NUMBERS // target.size)
+        rows = min(_BASIS_VECTORS, target.size + _BLOCK - 1, _BASIS_NUMBERS // target.size)
+        rows -= rows % _BLOCK
         basis = each(lambda x: jnp.broadcast_to(jnp.zeros_like(x), (rows, *x.shape)), target)
     squared, zero, count = target @ target, target.filled(0), jnp.zeros((), jnp.int32)
     unknown = jnp.full_like(squared, jnp.inf)
@@ -157,10 +159,16 @@ def _orthogonalized(k: Krylov, residual: Vector) -> tuple[Vector, Vector]:
     # A remeasured direction leaves a zero row. Rows past the count are an earlier solve's.
     weight = jnp.where(k.remeasuring, 0, jax.lax.rsqrt(k.squared))
     basis = each(lambda b, r: b.at[k.count].set(r * weight, mode="drop"), k.basis, k.residual)
-    parts = sum(
-        jnp.sum(b * r, tuple(range(1, b.ndim)))
-        for b, r in zip(basis.blocks, residual.blocks, strict=True)
-    )
-    parts = jnp.where(jnp.arange(rows, dtype=jnp.int32) <= jnp.where(k.count < rows, k.count, -1), parts, 0)
-    along = each(lambda b: jnp.sum(b * parts.reshape(rows, *[1] * (b.ndim - 1)), 0), basis)
-    return residual - along, basis
+
+    def remove(index: jax.Array, residual: Vector) -> Vector:
+        block = each(lambda b: jax.lax.dynamic_slice_in_dim(b, index * _BLOCK, _BLOCK), basis)
+        products = each(lambda b, r: jnp.sum(b * r, tuple(range(1, b.ndim))), block, residual)
+        filled = index * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32) <= k.count
+        parts = jnp.where(filled, sum(products.blocks), 0)
+        return residual - each(
+            lambda b: jnp.sum(b * parts.reshape(-1, *[1] * (b.ndim - 1)), 0), block
+        )
+
+    # Once the basis is incomplete it is dropped, since it would then spoil the recurrence.
+    blocks = jnp.where(k.count < min(rows, residual.size), k.count // _BLOCK + 1, 0)
+    return jax.lax.fori_loop(0 * blocks, blocks, remove, residual), basis

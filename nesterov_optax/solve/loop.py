@@ -6,9 +6,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax.solve import acceleration, correction, krylov, scaling, search, stopping, verification
+from nesterov_optax.solve import (
+    acceleration,
+    correction,
+    krylov,
+    scaling,
+    search,
+    verification,
+)
 from nesterov_optax.solve.problem import Point
-from nesterov_optax.solve.result import RUNNING, Status
+from nesterov_optax.solve.result import RUNNING
 from nesterov_optax.solve.state import (
     Correction,
     Line,
@@ -47,11 +54,26 @@ def start(task: Task, x: Vector) -> Run:
         residual=endless,
         free=x.filled(False, bool),
         concave=no,
-        stretch=Stretch(x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count),
+        stretch=Stretch(
+            x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count
+        ),
         line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
-        correction=Correction(endless, zero, zero, zero, endless, endless, x.filled(False, bool), *[no] * 7, count, zero, count, zero),
+        correction=Correction(
+            endless,
+            zero,
+            zero,
+            zero,
+            endless,
+            endless,
+            x.filled(False, bool),
+            *[no] * 7,
+            count,
+            zero,
+            count,
+            zero,
+        ),
         probe=Probe(no, no, nothing, endless, no),
         sides=verification.unseen(zero.dtype),
         progress=Progress(endless, endless, no, count, count),
@@ -103,7 +125,9 @@ def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None
     def pinned(act: Callable[[Task, Run], Run], run: Run) -> Run:
         # XLA would hoist most of a phase out of its loop, and so run it in every turn.
         inside = jax.lax.optimization_barrier(run)
-        return jax.tree.map(lambda new, same, old: old if new is same else new, act(task, inside), inside, run)  # type: ignore[no-any-return]
+        return jax.tree.map(
+            lambda new, same, old: old if new is same else new, act(task, inside), inside, run
+        )  # type: ignore[no-any-return]
 
     def turn(run: Run) -> Run:
         # A loop in place of `lax.switch`, which under `vmap` would run every phase each time.

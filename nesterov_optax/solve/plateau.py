@@ -57,18 +57,23 @@ class _Survey(NamedTuple):
     evaluations: jax.Array
 
 
+def _is_underflowing(run: Run) -> jax.Array:
+    return run.size * run.size * run.size < safe_range(run.start)[0]
+
+
 def _suspects(run: Run) -> Vector:
     """The entries that may have run away."""
-    underflowing = run.size * run.size * run.size < safe_range(run.start)[0]
-    return (run.scale.faded | underflowing) & run.free & (abs(run.point.x) > 0)
+    return (run.scale.faded | _is_underflowing(run)) & run.free & (abs(run.point.x) > 0)
 
 
 def _wanted(run: Run) -> jax.Array:
     """For each kind of ray, whether it could change the status."""
     converged, stalled = (run.status == int(s) for s in (Status.CONVERGED, Status.STALLED))
     doubtful = stalled | run.probe.flat | ~jnp.all(run.sides.rising & run.sides.parabolic)
-    back = _suspects(run).any() | ~jnp.all(run.sides.parabolic)
-    kinds = [back, back, doubtful, (run.scale.blank & run.free).any()]
+    # Where Newton's method has come to rest in a bowl, a faded curvature is no cause for doubt.
+    unsettled = run.scale.blank | run.correction.restless | stalled | _is_underflowing(run)
+    back = (_suspects(run) & unsettled).any() | ~jnp.all(run.sides.parabolic)
+    kinds = [back & (abs(run.start) > 0).any(), back, doubtful, (run.scale.blank & run.free).any()]
     return jnp.stack(kinds) & (converged | stalled)
 
 
@@ -90,13 +95,17 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         kind = jnp.asarray(kinds, jnp.int32)[last.ray]
         ray = where(suspects, choose(kind == _TO_START, run.start - x, -x) / d, 0)
         ray = choose(kind == _SOFTEST, run.probe.direction * size, ray)
-        ray = choose(kind == _BLANK, where(scale.blank, scale.unweighted(d.random(-2)) * size, 0), ray)
+        ray = choose(
+            kind == _BLANK, where(scale.blank, scale.unweighted(d.random(-2)) * size, 0), ray
+        )
         length = jnp.asarray(lengths, size.dtype)[last.ray]
         ray, onward = ray * length, length < 0
         looked_at = wanted[kind] & (abs(ray) > 0).any()
         wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
-        resolved = (second > 16 * 2.0**-_BISECTIONS) & (wall.found[1] - wall.found[0] > first * wall.rise**-0.5)
+        resolved = (second > 16 * 2.0**-_BISECTIONS) & (
+            wall.found[1] - wall.found[0] > first * wall.rise**-0.5
+        )
         # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
         endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
         endless &= (kind != _SOFTEST) | (run.probe.curvature < task.problem.eps**0.5 / 10)
@@ -106,7 +115,9 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         marks = choose(kind == _SOFTEST, softest >= _NAMED * largest(softest), suspects)
         return _Survey(
             ray=last.ray + 1,
-            status=select((endless, Status.NO_MINIMIZER), (falls, Status.STALLED), otherwise=last.status),
+            status=select(
+                (endless, Status.NO_MINIMIZER), (falls, Status.STALLED), otherwise=last.status
+            ),
             marks=choose(endless, marks, last.marks),
             evaluations=last.evaluations + wall.count,
         )
@@ -117,7 +128,9 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         look,
         _Survey(zero, run.status, travel >= task.problem.eps**0.5 * largest(travel), zero),
     )
-    return run._replace(status=last.status, evaluations=run.evaluations + last.evaluations), last.marks
+    return run._replace(
+        status=last.status, evaluations=run.evaluations + last.evaluations
+    ), last.marks
 
 
 def _climb(
@@ -131,7 +144,9 @@ def _climb(
     left = jnp.nan_to_num(run.correction.distance, posinf=0)
     blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
     floor = jnp.abs((point.gradient * d + run.line.bias) @ heading)
-    floor += jnp.where(is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0)
+    floor += jnp.where(
+        is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0
+    )
     floor += (abs(heading) * d).sum() * safe_range(d)[0] / problem.eps**0.5  # clear of underflow
     reach = run.size + length
     rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
@@ -169,5 +184,7 @@ def _climb(
         return jnp.asarray(looked_at & ((wall.count == 0) | high_enough))
 
     zero, no, found = jnp.zeros_like(length), jnp.zeros((), bool), jnp.zeros(_LEVELS, length.dtype)
-    first = _Wall(jnp.zeros_like(run.steps), zero, zero + 1, zero, _RISES[0] * floor, zero, zero, found, no)
+    first = _Wall(
+        jnp.zeros_like(run.steps), zero, zero + 1, zero, _RISES[0] * floor, zero, zero, found, no
+    )
     return jax.lax.while_loop(is_open, bisect, first)

@@ -45,7 +45,13 @@ class Scale(NamedTuple):
 
 def unscaled(problem: Problem, x: Vector) -> Scale:
     ones = x.filled(1)
-    return Scale(ones, ones if problem.ties_entries else None, x.filled(False, bool), x.filled(False, bool), ones)
+    return Scale(
+        ones,
+        ones if problem.ties_entries else None,
+        x.filled(False, bool),
+        x.filled(False, bool),
+        ones,
+    )
 
 
 def extent(size: jax.Array, value: jax.Array) -> jax.Array:
@@ -67,8 +73,6 @@ def equilibrate(
     """Returns the scale at `point`, whether it differs from `old`, and the evaluations spent."""
     x, slope = abs(point.x), abs(point.gradient)
     of_penalty = _penalty_curvature(problem, point, old)
-
-
 
     def improve(last: _Pass) -> _Pass:
         d = last.own
@@ -101,13 +105,21 @@ def equilibrate(
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(_times_power_of_two, d, octaves), d)
-        return _Pass(new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.count + 1, changed)
+        return _Pass(
+            new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.count + 1, changed
+        )
 
     start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))
     own, blank, faded, passes, _ = jax.lax.while_loop(
         lambda last: last.changed & (last.count < _PASSES), improve, start
     )
-    scale = Scale(own, problem.tie(own) if problem.ties_entries else None, blank, faded, choose(first, own, old.first))
+    scale = Scale(
+        own,
+        problem.tie(own) if problem.ties_entries else None,
+        blank,
+        faded,
+        choose(first, own, old.first),
+    )
     return scale, passes > 1, passes * (_PRODUCTS + 1)
 
 

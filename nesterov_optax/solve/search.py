@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import dots, ratio
+from nesterov_optax._core.vectors import dots
 from nesterov_optax.solve import acceleration, stopping
 from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
@@ -20,9 +20,13 @@ def evaluate(task: Task, run: Run) -> Run:
     problem, line, d = task.problem, run.line, run.scale.d
     searching = run.then == int(Phase.SEARCH)
     step = jnp.where(searching, line.length, GENTLE_STEP)
-    z = line.origin + (line.bias * step + line.step * line.length + where(searching, 0, line.jitter))
+    z = line.origin + (
+        line.bias * step + line.step * line.length + where(searching, 0, line.jitter)
+    )
     # A shortened step stops where a penalized entry changes its sign.
-    z = choose(searching & (line.tries > 0) & (step < 1), problem.within_orthant(z, step, line.bias, d), z)
+    z = choose(
+        searching & (line.tries > 0) & (step < 1), problem.within_orthant(z, step, line.bias, d), z
+    )
     u = problem.prox(z, step, d)
     point = problem.evaluate(choose(run.then == int(Phase.WEIGH), run.stretch.best, u * d))
     gradient, face = point.gradient * d, (z - u) / step
@@ -50,23 +54,32 @@ def search(task: Task, run: Run) -> Run:
     trusted = correction.small & correction.drowned
     own_rounding = stopping.value_rounding(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
-    if problem.ties_entries:  # whose kinks have no place to land on, so a whole step must cross them
-        downhill |= level & (line.tries == 0)
     leap = stopping.is_leap(task, run, trial.point.smooth, trial.tangent)
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
         (rise < 0) & (trial.slope <= 0) & ~leap,
-        jnp.where(lower & (correction.samples == 0), ~leap & (rise <= _SUFFICIENT * trial.first_slope), downhill | (trusted & ((rise <= own_rounding) | (level & (correction.samples > 0))))),
+        jnp.where(
+            lower & (correction.samples == 0),
+            ~leap & (rise <= _SUFFICIENT * trial.first_slope),
+            downhill | (trusted & ((rise <= own_rounding) | (level & (correction.samples > 0)))),
+        ),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
-    retry = ~accepted & ~extending & (line.tries < jnp.where(rise > own_rounding, *_BACKTRACKS)) & ~(trusted & (correction.final | ~correction.restless.any()))
+    retry = (
+        ~accepted
+        & ~extending
+        & (line.tries < jnp.where(rise > own_rounding, *_BACKTRACKS))
+        & ~(trusted & (correction.final | ~correction.restless.any()))
+    )
 
-    # Back to the minimum of the parabola through both values, but not short of the first kink. In
+    # Back to the minimum of the power of α that fits both ends, but not short of the first kink. In
     # a narrow valley, only a step that ends just there changes the active set.
-    share = ratio(-trial.first_slope, 2 * (rise - trial.first_slope), 0.5)
+    steepening = trial.slope - trial.first_slope
+    power = jnp.clip(steepening / (rise - trial.first_slope), 2, 4)
+    share = (-trial.first_slope / (power * (rise - trial.first_slope))) ** (1 / (power - 1))
     shorter = line.length * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
     kink = problem.first_kink(line.origin, line.step, run.scale.d)
     at_kink = (kink < line.length) & ((shorter < kink) | (line.tries > 0))
@@ -82,7 +95,11 @@ def search(task: Task, run: Run) -> Run:
         face=choose(accepted & (moved != 1) & ~correction.drowned, trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
-        correction=correction._replace(erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope), descended=accepted & (rise < -own_rounding), cut_short=~trusted & (moved < _TRUSTED)),
+        correction=correction._replace(
+            erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
+            descended=accepted & (rise < -own_rounding),
+            cut_short=~trusted & (moved < _TRUSTED),
+        ),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),

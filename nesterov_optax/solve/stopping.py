@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from nesterov_optax._core.vectors import ratio, safe_range
 from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
-from nesterov_optax.solve.vector import maximum
+from nesterov_optax.solve.vector import Vector, maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
@@ -36,9 +36,14 @@ def tolerances(task: Task) -> Tolerances:
     return Tolerances(tol, tol, jnp.maximum(tol, near))
 
 
+def magnitudes(run: Run) -> Vector:
+    """Of the point's entries, in the user's units."""
+    return maximum(abs(run.point.x), abs(run.start) * _SOLUTION_AT_ZERO)
+
+
 def size_of(run: Run) -> jax.Array:
     """‖u‖."""
-    return (maximum(abs(run.point.x), abs(run.start) * _SOLUTION_AT_ZERO) / run.scale.own).norm()
+    return (magnitudes(run) / run.scale.own).norm()
 
 
 def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
@@ -89,6 +94,8 @@ def has_run_away(task: Task, run: Run) -> jax.Array:
     point, eps = run.point, task.problem.eps
     horizon = safe_range(point.x)[1] * eps
     drop, size = run.start_value - point.value, run.size
-    straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (drop / size < flat_curvature(eps) * size)
+    straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
+        drop / size < flat_curvature(eps) * size
+    )
     far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
     return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)

@@ -23,7 +23,12 @@ _STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
 def unseen(dtype: DType) -> Sides:
-    return Sides(jnp.ones(2, bool), jnp.ones(2, bool), jnp.full(2, jnp.inf, dtype), jnp.full(2, -jnp.inf, dtype))
+    return Sides(
+        jnp.ones(2, bool),
+        jnp.ones(2, bool),
+        jnp.full(2, jnp.inf, dtype),
+        jnp.full(2, -jnp.inf, dtype),
+    )
 
 
 def _is_soft(task: Task, run: Run) -> jax.Array:
@@ -57,7 +62,13 @@ def survey(task: Task, run: Run) -> Run:
 
 def verify(task: Task, run: Run) -> Run:
     """Judges one point of the line. After the last, it says whether the solve has converged."""
-    trial, line, probe, correction, sides = run.trial, run.line, run.probe, run.correction, run.sides
+    trial, line, probe, correction, sides = (
+        run.trial,
+        run.line,
+        run.probe,
+        run.correction,
+        run.sides,
+    )
     distance = jnp.abs(line.length) * line.moved
     predicted = probe.curvature * distance * distance
     rise = trial.point.value - run.point.value
@@ -98,6 +109,8 @@ def verify(task: Task, run: Run) -> Run:
         stretch=run.stretch._replace(stale=run.stretch.stale | lower),
         status=select((passed, Status.CONVERGED), otherwise=run.status),
         phase=select(
-            (passed, Phase.DONE), (last | lower | ~sound, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE
+            (passed, Phase.DONE),
+            (last | lower | ~sound, Phase.NEXT_ROUND),
+            otherwise=Phase.EVALUATE,
         ),
     )

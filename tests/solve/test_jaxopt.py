@@ -65,7 +65,9 @@ def test_a_custom_penalty_needs_its_value_and_a_projection_does_not(eps):
     with pytest.raises(ValueError, match="given no `value`"):
         nag.minimize(fun, start, prox=nag.prox.custom(lambda w, step: shrink(w, 0.1, step)))
     projection = nag.prox.custom(lambda w, step: shrink(w, 0.0, 1.0))
-    found, expected = (nag.minimize(fun, start, prox=p) for p in (projection, nag.prox.nonnegative()))
+    found, expected = (
+        nag.minimize(fun, start, prox=p) for p in (projection, nag.prox.nonnegative())
+    )
     assert_allclose(found.params, expected.params, atol=10 * eps)
     assert_allclose(found.value, expected.value, rtol=10 * eps)
 

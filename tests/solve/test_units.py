@@ -80,7 +80,9 @@ def test_units_do_not_matter(draw, operator, eps):
         assert_array_equal(found == 0, expected == 0)
 
 
-@pytest.mark.parametrize("operator", [prox.simplex(), prox.l1_ball(1.0)], ids=["simplex", "l1_ball"])
+@pytest.mark.parametrize(
+    "operator", [prox.simplex(), prox.l1_ball(1.0)], ids=["simplex", "l1_ball"]
+)
 def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
     """A residual that is the same multiple of each column's length makes `truth` the answer."""
     for seed in range(20):
@@ -92,7 +94,9 @@ def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
         pull = lengths.min() * (truth @ lengths) / 10 * np.r_[1, 1, 1, 1, 0.5, 0.2]
         y = x @ truth + 50 * np.linalg.pinv(x.T) @ pull
         found = nag.minimize(squares, np.zeros(6), x, y, prox=operator).params
-        assert_allclose(found * lengths, truth * lengths, atol=allowed(eps) * (truth @ lengths) / 10)
+        assert_allclose(
+            found * lengths, truth * lengths, atol=allowed(eps) * (truth @ lengths) / 10
+        )
 
 
 def test_groups_of_columns_of_any_size(eps):
@@ -127,7 +131,9 @@ def test_poisson_regression_on_raw_counts(eps):
 
 def test_nonnegative_least_squares_on_columns_far_apart(eps):
     x = np.array([[1, 1, 0, 1], [0, 1, 1, 1], [1, 0, 1, 1]]).T * [1e-4, 1, 1e4]
-    result = nag.minimize(squares, np.zeros(3), x, np.array([4.0, 3, 5, 6]), prox=prox.nonnegative())
+    result = nag.minimize(
+        squares, np.zeros(3), x, np.array([4.0, 3, 5, 6]), prox=prox.nonnegative()
+    )
     assert_allclose(result.params, [1e4, 2, 3e-4], rtol=100 * eps)
 
 
@@ -185,7 +191,11 @@ def test_nearly_collinear_columns_give_the_right_answer_or_fail(loss, eps):
     for seed, spread in itertools.product(range(12), 10.0 ** -np.arange(2, 6, 0.5)):
         rng = np.random.default_rng(seed)
         z = rng.normal(size=(2, 200))
-        y = rng.choice([0, 100]) * (loss is squares) + z.sum(0) + rng.choice([1, 5]) * rng.normal(size=200)
+        y = (
+            rng.choice([0, 100]) * (loss is squares)
+            + z.sum(0)
+            + rng.choice([1, 5]) * rng.normal(size=200)
+        )
         x, y = exact_in_float32(np.c_[np.ones(200), 2000 * (1 + spread * z[0]), z[1]], y)
         standard = np.c_[x[:, 0], (x[:, 1] - 2000) / (2000 * spread), x[:, 2]]
         if loss is squares:
@@ -219,7 +229,9 @@ def test_a_gram_matrix_gives_the_right_answer_or_fails(eps):
         gram = rotation * [1, 0.1, 1 / condition] @ rotation.T
         gram = ((gram + gram.T) / 2).astype(jnp.zeros(()).dtype)
         b = (gram @ rng.normal(size=3)).astype(gram.dtype)
-        result = nag.minimize(lambda w, q, b: w @ q @ w / 2 - b @ w, np.zeros(3), gram, b, throw=False)
+        result = nag.minimize(
+            lambda w, q, b: w @ q @ w / 2 - b @ w, np.zeros(3), gram, b, throw=False
+        )
         if result.converged and eps > 1e-10:
             expected = np.linalg.solve(gram.astype(float), b.astype(float))
             error = np.linalg.norm(result.params - expected) / np.linalg.norm(expected)
