@@ -6,7 +6,7 @@ validation:
 nav:
   - index.md
   - Training: [two-points.md, migrating.md, flax.md, tuning.md, accelerate.md, step-cost.md]
-  - Convex problems: [solving.md, operators.md, auto-fista.md, convex-benchmarks.md]
+  - Convex problems: [solving.md, operators.md, minimize.md, auto-fista.md, convex-benchmarks.md]
   - Seeing the method: [commands.md, diagnostics.md]
   - Reference: [api.md, development.md]
 plugins:

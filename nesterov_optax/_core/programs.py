@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend import core
@@ -84,9 +85,10 @@ def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     def lifted(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or np.asarray(atom.val).dtype.kind not in "fc":
             return atom
-        variables.append(core.Var(atom.aval))
-        value = np.asarray(atom.val, atom.aval.dtype)
-        captured.append(value.item() if atom.aval.weak_type else value)
+        aval: Any = atom.aval
+        variables.append(core.Var(aval))
+        value = np.asarray(atom.val, aval.dtype)
+        captured.append(value.item() if aval.weak_type else value)
         return variables[-1]
 
     # An exponent stays, because XLA turns a known one into products and roots.
@@ -152,7 +154,7 @@ def _fingerprint(jaxpr: Any) -> tuple[Hashable, tuple[Constant, ...]]:
 
 
 def _contents(array: Any) -> Hashable:
-    if isinstance(array, jax.core.Tracer) or jax.dtypes.issubdtype(
+    if isinstance(array, jax.core.Tracer) or jnp.issubdtype(
         jax.typeof(array).dtype, jax.dtypes.extended
     ):
         return Constant(array)

@@ -176,7 +176,7 @@ def sequences(**given: Any) -> Sequences:
 
 def _refuse_ambiguous(noted: Sequences, params: Tree) -> None:
     for name, kind, length in noted:
-        if type(params) is kind and len(params) == length > 1:
+        if isinstance(params, tuple | list) and type(params) is kind and len(params) == length > 1:
             raise ValueError(
                 f"`{name}` and the parameters are both a {kind.__name__} of {length}, so it could"
                 " hold a number for each leaf, or be one array for all. For the first, use"

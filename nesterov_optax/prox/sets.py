@@ -121,7 +121,7 @@ _largest = functools.partial(over_leaves, functools.partial(jnp.max, initial=-jn
 def _onto_simplex(tree: Tree, weights: Tree, total: jax.Array, axis: Axis) -> Tree:
     """Projects onto u ≥ 0, Σ w·u = total. The answer is w·max(u/w − level, 0), for one level.
 
-    Michelot's algorithm finds it. Unlike a sort, it takes a few linear passes and keeps the sharding.
+    Michelot's algorithm finds it. Unlike a sort, it takes a few passes and keeps the sharding.
     """
     masses = jax.tree.map(jnp.square, weights)
 

@@ -1,1 +1,1 @@
-"""`minimize`: the loop, the stopping rule and implicit derivatives."""
+"""`minimize`: scale, accelerate, correct. docs/minimize.md describes the method and its files."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Scalar
-from nesterov_optax.solve import stopping
+from nesterov_optax.solve import rounding, runaway
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.state import Phase, Progress, Run, Stretch, Task, select
 from nesterov_optax.solve.vector import Vector, choose
@@ -38,20 +38,20 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
     def proximal(u: Vector, step: Scalar) -> Vector:
         return problem.prox(u, step, d)
 
-    rounding = stopping.value_rounding(task, run.point.value, run.size)
+    noise = rounding.of_value(task, run.point.value, run.size)
 
     def step(_: jax.Array, last: Stretch) -> Stretch:
         u = last.lookahead
         value, gradient = jax.value_and_grad(problem.smooth)(u * d)
         tangent = run.point.gradient @ (u * d - run.point.x)
-        value = jnp.where(stopping.is_leap(task, run, value, tangent), jnp.inf, value)
+        value = jnp.where(runaway.is_leap(task, run, value, tangent), jnp.inf, value)
         lookahead, state = rule.step(rule.numbers, proximal, gradient * d, u, last.state, value)
         last = last._replace(lookahead=lookahead, state=state)
         if rule.fixed_rate:  # whose look-ahead may be outside a constraint
             return last._replace(best=state.iterate)
         # An adaptive method's iterate is an untried step, which may be far too long.
         value += problem.penalty(u * d)
-        best = choose(value <= last.lowest + rounding, u * d, last.best)
+        best = choose(value <= last.lowest + noise, u * d, last.best)
         return last._replace(best=best, lowest=jnp.fmin(value, last.lowest))
 
     left = jnp.minimum(stretch.remaining, task.max_steps - run.steps)
@@ -69,8 +69,8 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
 def weigh(task: Task, run: Run) -> Run:
     """Keeps the stretch's end, unless it is higher than its start. The first trial is the start."""
     trial, first = run.trial.point, run.evaluations == 1
-    rounding = stopping.value_rounding(task, run.point.value, run.size)
-    kept = first | (trial.value <= run.point.value + rounding)
+    noise = rounding.of_value(task, run.point.value, run.size)
+    kept = first | (trial.value <= run.point.value + noise)
     bad_start = first & ~jnp.isfinite(trial.value)
     point = choose(kept, trial, run.point)
     run = run._replace(
@@ -91,7 +91,7 @@ def weigh(task: Task, run: Run) -> Run:
 def recorded(task: Task, run: Run) -> Run:
     """Notes a value that is lower than all before it by more than rounding."""
     value, progress = run.point.value, run.progress
-    record = value + stopping.value_rounding(task, value, run.size) < progress.value
+    record = value + rounding.of_value(task, value, run.size) < progress.value
     return run._replace(
         progress=progress._replace(
             value=jnp.where(record, value, progress.value),

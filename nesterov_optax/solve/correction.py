@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, ratio
-from nesterov_optax.solve import krylov, newton, stopping
+from nesterov_optax.solve import krylov, newton, rounding, runaway, stopping
 from nesterov_optax.solve.acceleration import FIRST_STRETCH
 from nesterov_optax.solve.krylov import Goal, Outcome
+from nesterov_optax.solve.problem import Linear
 from nesterov_optax.solve.result import RUNNING, Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Phase, Run, Task, select
@@ -21,17 +22,14 @@ _LEAST_BUDGET = 64  # products, enough to finish a small system
 # The probe's last residual, which is about the chance that it misses a direction. On a small system
 # a tighter one costs next to nothing.
 _HIDDEN = (1e-4, 5e-3)
-_NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
-_SAMPLES = 100  # noisy corrections that may be averaged
 _MISSES = 4  # corrections in a row without a record, after which the method takes over
-_POLISHES = 24  # corrections beyond the target, for entries that are small beside ‖u‖
 
 
 def _system(task: Task, run: Run) -> newton.System:
     return newton.system(task.problem, run.point.x, run.face, run.scale)
 
 
-def _free_entries(free: newton.Linear, like: Vector) -> Vector:
+def _free_entries(free: Linear, like: Vector) -> Vector:
     return each(lambda x: x != 0, free(like.random(-1)))
 
 
@@ -42,7 +40,7 @@ def prepare(task: Task, run: Run) -> Run:
     system, u, gradient = _system(task, run), run.point.x / d, run.point.gradient * d
     held = problem.prox(system.z, 1.0, d)
     mapping = problem.subgradient(system.z, 1.0, held, gradient, d, of_pinned=u - held)
-    pull = run.scale.unweighted(mapping).norm(extent(run.size, run.point.value))
+    pull = run.scale.unweighted(mapping).norm()
     noise = run.scale.weighted(where(run.scale.blank, 0, d.random(-4 - run.progress.idle)))
     target = system.target(choose(probing, noise, -system.descend(mapping)))
 
@@ -67,7 +65,7 @@ def prepare(task: Task, run: Run) -> Run:
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
     surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
     forcing = jnp.clip(jnp.nan_to_num(surprise, nan=_FORCING), problem.eps**0.5, _FORCING)
-    gone = stopping.has_run_away(task, run)
+    gone = runaway.has_run_away(task, run)
     return run._replace(
         status=select((gone, Status.NO_MINIMIZER), otherwise=run.status),
         phase=select(
@@ -104,7 +102,8 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         steps=run.steps + jnp.where(probing, 0, k.count - before),
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )
-    return choose(ended, choose(probing, _probed(run, system), _corrected(task, run, system)), run)
+    finished = choose(probing, _probed(run, system), _corrected(task, run, system))
+    return choose(ended, finished, run)
 
 
 def _softest(run: Run) -> jax.Array:
@@ -118,8 +117,8 @@ def _goal(task: Task, run: Run) -> Goal:
     eps, pull, softest = task.problem.eps, run.correction.pull, _softest(run)
     aim = jnp.maximum(stopping.tolerances(task).target / _MARGIN, eps) * run.size
     singular = run.probe.valid & run.probe.flat
-    rounding = jnp.where(singular, stopping.pull_rounding(task, run, run.probe.curvature), 0)
-    enough = jnp.maximum(jnp.maximum(softest * aim, rounding), 8 * eps * pull)
+    noise = jnp.where(singular, rounding.of_pull(task, run, run.probe.curvature), 0)
+    enough = jnp.maximum(jnp.maximum(softest * aim, noise), 8 * eps * pull)
     at_rest = run.probe.valid & ~run.correction.restless.any()
     enough = jnp.where(at_rest, enough, jnp.minimum(enough, _FORCING * pull))
     return Goal(enough, run.correction.forcing * pull, _UNSOLVED * softest)
@@ -153,23 +152,22 @@ def _probed(run: Run, system: newton.System) -> Run:
     )
 
 
-def _corrected(task: Task, run: Run, system: newton.System) -> Run:
-    """Applies the stopping rule to a finished solve, and lays the line that its step follows."""
-    k, last, scale, limits = run.krylov, run.correction, run.scale, stopping.tolerances(task)
+def _measured(task: Task, run: Run, system: newton.System) -> tuple[Run, stopping.Measured]:
+    """Reads Newton's correction, and the distance to the answer, off a finished solve."""
+    k, scale = run.krylov, run.scale
     flat, negative = k.outcome == int(Outcome.FLAT), k.outcome == int(Outcome.NEGATIVE)
     unmet = k.unit * jnp.sqrt(jnp.where(flat | negative, k.least_squared, k.squared))
     # A direction without curvature is solved only if no more than rounding pulls along it.
-    level = (flat | negative) & (unmet <= stopping.pull_rounding(task, run, k.curvature))
-    solved = (k.outcome == int(Outcome.SOLVED)) | level
+    level = (flat | negative) & (unmet <= rounding.of_pull(task, run, k.curvature))
+    solved = k.outcome == int(Outcome.SOLVED)
 
     # Otherwise the step goes on along that direction, at most as far as the point is large.
     w: Vector = choose(flat | level, k.best, k.solution) * k.unit
     bearing = jnp.sqrt(k.direction @ k.direction)
     onward = jnp.minimum(unmet / jnp.abs(k.curvature), extent(run.size, run.point.value))
     w = choose((flat | negative) & ~level, w + k.direction * (onward / bearing), w)
-    w, mapping = scale.unweighted(w), run.line.subgradient
-    step = system.free(w) - mapping
-    length = scale.weighted(step).norm(extent(run.size, run.point.value))
+    step = system.free(scale.unweighted(w)) - run.line.subgradient
+    length = scale.weighted(step).norm()
 
     # The model's gradient at the step's end says whether the active set holds there. Unlike a
     # computed one, it is free of the rounding in the stiff directions.
@@ -179,84 +177,55 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         then = task.problem.prox_jacobian(run.line.origin + (step + face), scale.d)
         holds = ~each(jnp.not_equal, _free_entries(then, step), run.free).any()
 
-    along = jnp.minimum(last.softest, jnp.where(flat | negative, k.best_softest, k.softest))
-    run = run._replace(correction=last._replace(softest=along))
-    softest = jnp.minimum(_softest(run), jnp.where(solved & ~level, k.softest, jnp.inf))
-    softest = jnp.where(level, jnp.minimum(along, 1), softest)
-    distance = jnp.where(solved, length + unmet / softest, jnp.inf)
+    along = jnp.where(flat | negative, k.best_softest, k.softest)
+    along = jnp.minimum(run.correction.softest, along)
+    run = run._replace(face=face, correction=run.correction._replace(softest=along, unmet=unmet))
+    softest = jnp.where(level, jnp.minimum(along, 1), jnp.minimum(_softest(run), k.softest))
+    distance = jnp.where(solved | level, length + unmet / softest, jnp.inf)
+    return run, stopping.Measured(step, length, distance, holds)
 
-    # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
-    gain = -(mapping @ step)
-    drowned = gain <= stopping.gain_rounding(task, run, length)
-    halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
-    stagnant = drowned & ~halving
-    size = jnp.where(stagnant, jnp.maximum(run.size, stopping.cancelled_size(task, run)), run.size)
-    residual = stopping.relative(distance, size)
-    within = residual <= limits.target
 
-    # Steps of 1/2, 1/3, … average corrections that are noise, and the mean has a smaller error.
-    nearby = solved & (length <= _NEARBY * limits.near * size)
-    noisy = nearby & drowned & ~within & ((stagnant & last.erratic) | (last.samples > 0))
-    averaging = noisy & run.probe.valid
-    samples = jnp.where(averaging, last.samples + 1, 0)
-    count = jnp.maximum(samples, 1).astype(size.dtype)
-    noise = jnp.sqrt((last.noise**2 * (count - 1) + residual**2) / count)
-    noise = jnp.where(samples > 1, noise, residual)
-    residual = noise / jnp.sqrt(count)
-    stagnant = (stagnant & ~last.descended) | averaging
-    small = solved & ((length <= limits.near * size) | noisy)
-    # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = abs(step) * scale.d > stopping.magnitudes(run) * limits.near
-    met = within | (stagnant & (residual <= limits.acceptable))
-    polishing = met & restless.any() & (gain > stopping.value_rounding(task, run.point.value))
-    polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
-    # An entry on the very edge of the active set may never settle, and then it does not matter.
-    final = run.probe.valid & met & ~polishing & (holds | last.wavered)
+def _corrected(task: Task, run: Run, system: newton.System) -> Run:
+    """Sends a correction to the line search, unless corrections have stopped paying."""
+    run, measured = _measured(task, run, system)
+    k, last, progress = run.krylov, run.correction, run.progress
+    correction, residual, met, nearby, promising = stopping.judge(task, run, measured)
 
     # Without the probe, a loose solve may understate the distance, so its records do not count.
-    record = run.probe.valid & ~averaging & (residual < run.progress.residual / 2)
+    record = run.probe.valid & (correction.samples == 0) & (residual < progress.residual / 2)
     unfinished = k.outcome == int(Outcome.RUNNING)
-    hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(length)
-    promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
-    shrinking = distance < last.distance / 4
-    misses = jnp.where(
-        record | unfinished | promising, 0, run.progress.misses + (~shrinking).astype(jnp.int32)
-    )
+    missed = (measured.distance >= last.distance / 4).astype(jnp.int32)
+    misses = jnp.where(record | unfinished | promising, 0, progress.misses + missed)
+    spent = run.steps >= task.max_steps
+    hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
     hopeless |= ~met & (misses > _MISSES)
-    hopeless |= ~final & (~small | last.wavered) & (run.steps >= task.max_steps)
+    hopeless |= (
+        spent & ~correction.final & (~correction.small | run.probe.valid & ~met | last.wavered)
+    )
     return run._replace(
         phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.SEARCH),
         # Each correction is a step, even one that takes no iteration, unless there is none to take.
-        steps=run.steps + ((k.count == 0) & ~small).astype(jnp.int32),
+        steps=run.steps + ((k.count == 0) & ~correction.small & ~spent).astype(jnp.int32),
         evaluations=run.evaluations + int(task.problem.operator is not None),
-        residual=jnp.where(solved, residual, stopping.relative(length, size)),
-        face=face,
+        residual=jnp.where(
+            jnp.isinf(residual), stopping.relative(measured.length, run.size), residual
+        ),
         line=run.line._replace(
-            bias=face if task.problem.ties_entries else run.line.bias,
-            step=step,
-            length=jnp.where(averaging & ~polishing, 1 / (count + 1), 1),
+            # Along a curved face, the subgradient turns with the step.
+            bias=run.face if task.problem.ties_entries else run.line.bias,
+            step=measured.step,
+            length=1 / (correction.samples + 1).astype(residual.dtype),
             tries=jnp.zeros_like(run.steps),
-            moved=jnp.zeros_like(size),
+            moved=jnp.zeros_like(residual),
         ),
-        correction=run.correction._replace(
-            distance=distance,
-            size=size,
-            unmet=unmet,
-            samples=samples,
-            noise=noise,
-            restless=restless,
-            drowned=drowned,
-            small=small,
-            wavered=small & ~holds & run.probe.valid,
-            final=final,
-            polished=last.polished + polishing.astype(jnp.int32),
-            travelled=last.travelled + stopping.relative(length, size),
+        correction=correction,
+        probe=run.probe._replace(
+            valid=run.probe.valid & nearby, wanted=correction.small & ~run.probe.valid
         ),
-        probe=run.probe._replace(valid=run.probe.valid & nearby, wanted=small & ~run.probe.valid),
-        progress=run.progress._replace(
-            residual=jnp.where(record, residual, run.progress.residual),
-            recent=run.progress.recent | record | unfinished,
+        progress=progress._replace(
+            residual=jnp.where(record, residual, progress.residual),
+            recent=progress.recent | record | unfinished,
             misses=misses,
         ),
     )

@@ -25,9 +25,9 @@ _FIRST_ALLOWANCE = 32  # evaluations, before their cost is known
 
 
 @functools.cache
-def _quick_compilation() -> dict[str, bool]:
+def _quick_compilation() -> dict[str, Any]:
     """XLA's older CPU emitters, where it still has them, compile small kernels in half the time."""
-    options = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda x: x).lower(False).compile(options)
     except jax.errors.JaxRuntimeError:
@@ -35,13 +35,13 @@ def _quick_compilation() -> dict[str, bool]:
     return options
 
 
-def _compiled(function: Callable[..., Any], staged: bool) -> Any:
+def _compiled(function: Callable[..., Any], outermost: bool) -> Any:
     @functools.wraps(function)
     def at_full_precision(*arguments: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return function(*arguments)
 
-    return jax.jit(at_full_precision, compiler_options=None if staged else _quick_compilation())
+    return jax.jit(at_full_precision, compiler_options=_quick_compilation() if outermost else None)
 
 
 def _prepared(task: Task, x: Vector) -> Task:
@@ -59,7 +59,7 @@ class _Pause(NamedTuple):
 class _Programs:
     """Those of one kind of task. They are freed with it."""
 
-    def __init__(self, progress: bool, staged: bool) -> None:
+    def __init__(self, progress: bool, outermost: bool) -> None:
         bar = ProgressBar() if progress else None
 
         def start(task: Task, params: Tree) -> Run:
@@ -84,21 +84,22 @@ class _Programs:
             return _result(problem, run)
 
         self.start, self.advance, self.examine, self.finish = (
-            _compiled(f, staged) for f in (start, advance, examine, finish)
+            _compiled(f, outermost) for f in (start, advance, examine, finish)
         )
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _programs(structure: Any, progress: bool, staged: bool) -> _Programs:
-    return _Programs(progress, staged)
+def _programs(structure: Any, progress: bool, outermost: bool) -> _Programs:
+    return _Programs(progress, outermost)
 
 
 def solve(task: Task, params: Tree, progress: bool) -> tuple[Result, Vector | None]:
     """Returns the result, and marks on the entries that run away, if any may."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
-    programs = _programs(jax.tree.structure(task), progress, staged)
+    leaves, structure = jax.tree.flatten((task, params))
+    programs = _programs(structure, progress, not staged and not any(map(is_traced, leaves)))
     run = programs.start(task, params)
-    allowance = _NO_PAUSE if staged else _FIRST_ALLOWANCE
+    allowance: float = _NO_PAUSE if staged else _FIRST_ALLOWANCE
     while True:
         started = time.perf_counter()
         run, pause = programs.advance(task, run, np.int32(allowance))

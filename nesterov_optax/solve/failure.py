@@ -21,7 +21,7 @@ _ADVICE = {
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"
     " minimum. This precision may be unable to resolve the answer, as with nearly collinear"
     " columns: center them, or enable float64. Otherwise `tol` may be too small, the point may be a"
-    " saddle without curvature, or the objective may not be smooth (a term such as |x| belongs in"
+    " saddle without curvature, or the objective may overflow or not be smooth (a term such as |x| belongs in"
     " `prox`)",
     Status.NO_MINIMIZER: "the objective keeps falling, or levels out only by rounding, as {names}"
     " without end. A logistic loss does so on separated data. Add a penalty, such as"
@@ -69,7 +69,7 @@ def raising(result: Result, layout: Layout, marks: Vector | None) -> Result:
             _raise_failure(settled, layout, marks, "The last point is in this error's `result`.")
         return result
 
-    summary = jax.lax.stop_gradient((result._replace(params=None, aux=None, value=None), marks))
+    summary = jax.lax.stop_gradient((result._replace(params=None, aux=None), marks))
     leaves, structure = jax.tree.flatten(summary)
     passed = _check_p.bind(*leaves, structure=structure, layout=layout)
     # Every output depends on the check, so that it cannot be removed as dead code.

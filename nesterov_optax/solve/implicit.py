@@ -31,13 +31,14 @@ def _solution_jvp(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
     push = jax.jvp(stepped, (problem,), (change,))[1]
     gradient = jax.grad(problem.smooth)(x)
     system = newton.system(problem.prepared(x), x, -gradient * d, scale)
+    hessian = problem.hessian(x, d)  # unguarded, so that JAX can transpose it
 
     def settled(v: Vector) -> Vector:
         """Dw, where Sw = Dv."""
         return system.free(scale.unweighted(_solved(problem, system, v)))
 
     move = jax.lax.custom_linear_solve(
-        lambda v: v - system.free(system.descend(v)),
+        lambda v: v - system.free(v - hessian(v)),
         push,
         solve=lambda _, r: r + settled(system.descend(r)),
         transpose_solve=lambda _, r: r + system.descend(settled(r)),

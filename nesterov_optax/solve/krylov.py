@@ -58,7 +58,7 @@ class Krylov(NamedTuple):
 
 
 def flat_curvature(eps: float) -> float:
-    """Along an exactly flat direction, what the direction's own rounding leaves stays below this."""
+    """Along a flat direction, what the direction's own rounding leaves stays below this."""
     return float(eps**1.5 / 100)
 
 

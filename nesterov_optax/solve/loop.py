@@ -61,18 +61,12 @@ def start(task: Task, x: Vector) -> Run:
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(
-            endless,
-            zero,
-            zero,
-            zero,
-            endless,
-            endless,
-            x.filled(False, bool),
-            *[no] * 7,
-            count,
-            zero,
-            count,
-            zero,
+            **dict.fromkeys(("distance", "unmet", "softest"), endless),
+            **dict.fromkeys(("size", "pull", "forcing", "noise", "travelled"), zero),
+            **dict.fromkeys(("samples", "polished"), count),
+            **dict.fromkeys(("drowned", "small", "wavered", "final"), no),
+            **dict.fromkeys(("erratic", "descended", "cut_short"), no),
+            restless=x.filled(False, bool),
         ),
         probe=Probe(no, no, nothing, endless, no),
         sides=verification.unseen(zero.dtype),
@@ -85,7 +79,7 @@ def _rescale(task: Task, run: Run) -> Run:
         task.problem, run.point, run.scale, first=run.evaluations == 1
     )
     last = run.correction
-    run = run._replace(
+    return run._replace(
         phase=select(otherwise=Phase.PREPARE),
         face=run.face * (scale.d / run.scale.d),
         scale=scale,
@@ -100,7 +94,6 @@ def _rescale(task: Task, run: Run) -> Run:
         ),
         probe=run.probe._replace(curvature=jnp.where(changed, jnp.inf, run.probe.curvature)),
     )
-    return run
 
 
 def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None] | None) -> Run:
@@ -125,9 +118,10 @@ def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None
     def pinned(act: Callable[[Task, Run], Run], run: Run) -> Run:
         # XLA would hoist most of a phase out of its loop, and so run it in every turn.
         inside = jax.lax.optimization_barrier(run)
-        return jax.tree.map(
-            lambda new, same, old: old if new is same else new, act(task, inside), inside, run
-        )  # type: ignore[no-any-return]
+        changed: Run = jax.tree.map(
+            lambda a, b, old: old if a is b else a, act(task, inside), inside, run
+        )
+        return changed
 
     def turn(run: Run) -> Run:
         # A loop in place of `lax.switch`, which under `vmap` would run every phase each time.

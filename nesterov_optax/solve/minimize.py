@@ -42,21 +42,22 @@ def minimize(
 ) -> Result:
     """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`, in one compiled loop.
 
-    It works under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over arrays
+    The parameters may be in any units: it scales them, runs `method`, and finishes by Newton's
+    method. It works under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over arrays
     and the prox's numbers come from the solution's fixed point, and take no memory per step.
 
     Args:
-        fun: f, smooth and with a real scalar value. As under `jax.jit`, it is traced once for each
-            shape of its arguments, so pass whatever changes between calls in `args`.
+        fun: f, smooth and with a real scalar value. It is traced at every call, so what it
+            closes over is read anew, and compiled once for each thing that it does.
         params: The start, any pytree. It is projected onto the constraint, and integers and
             half precision are taken as floats of at least single precision.
         *args: Further arguments of `fun`. Python integers and strings are compiled in.
         prox: h, an operator from `nesterov_optax.prox`.
         method: A convex method, which is called with `prox=`, such as
             `functools.partial(fista, 0.1)`.
-        tol: The largest residual that counts as converged. By default it is 4 eps, and
-            4 eps^(2/3) once rounding has stopped all progress.
-        max_steps: The budget of steps.
+        tol: The largest relative distance to the answer that counts as converged. By default it is
+            eps^¾, and 3√eps once Newton's corrections are rounding noise.
+        max_steps: The budget, of the method's steps and the iterations of Newton's corrections.
         has_aux: Whether `fun` returns a pair of the value and anything else.
         throw: If false, a failure is reported in `status` alone, with no host callback.
         progress: Whether to show a tqdm bar.
@@ -67,6 +68,7 @@ def minimize(
     Raises:
         ConvergenceError: If the solve fails and `throw` is true. Under `jit` or `vmap` it is JAX's
             runtime error, with the same message.
+        BadStartError: A `ConvergenceError` for an objective that is not finite at the start.
 
     Examples:
         >>> target = jnp.array([3.0, -0.5])

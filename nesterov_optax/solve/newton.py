@@ -11,7 +11,7 @@ entries, S is their Hessian.
 
 from typing import NamedTuple
 
-from nesterov_optax.solve.problem import Linear, Problem
+from nesterov_optax.solve.problem import Linear, Problem, guarded
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.vector import Vector
 
@@ -43,4 +43,4 @@ def system(problem: Problem, x: Vector, face: Vector, scale: Scale) -> System:
     """`face` is −∇f in u, or a better estimate of what that will be at the solution."""
     d = scale.d
     z = x / d + face
-    return System(z, problem.prox_jacobian(z, d), problem.hessian(x, d), scale)
+    return System(z, problem.prox_jacobian(z, d), guarded(problem.hessian(x, d)), scale)

@@ -1,7 +1,7 @@
 """Tells a plateau of minimizers from an asymptote, where the objective only rounds to flat.
 
 A squared hinge and a logistic loss are both level far out on separated data. They differ at the
-plateau's edge. Where a wall has a foot, each multiplication of its slope takes further than the last.
+plateau's edge. Where a wall has a foot, each doubling of its slope takes further than the last.
 On an exponential, each takes as far.
 """
 
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import largest, safe_range
-from nesterov_optax.solve import stopping
+from nesterov_optax.solve import rounding
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Run, Task, select
@@ -144,12 +144,10 @@ def _climb(
     left = jnp.nan_to_num(run.correction.distance, posinf=0)
     blur = jnp.where(probe.flat, length, left) * jnp.abs(probe.curvature)
     floor = jnp.abs((point.gradient * d + run.line.bias) @ heading)
-    floor += jnp.where(
-        is_softest, blur + stopping.pull_rounding(task, run, probe.curvature) / 16, 0
-    )
+    floor += jnp.where(is_softest, blur + rounding.of_pull(task, run, probe.curvature) / 16, 0)
     floor += (abs(heading) * d).sum() * safe_range(d)[0] / problem.eps**0.5  # clear of underflow
     reach = run.size + length
-    rounding = stopping.value_rounding(task, point.value, reach) + problem.eps * reach * reach
+    noise = rounding.of_value(task, point.value, reach) + problem.eps * reach * reach
     faint = (point.value > 0) & (point.value * problem.eps**-3 < jnp.abs(run.start_value))
 
     def bisect(wall: _Wall) -> _Wall:
@@ -160,7 +158,7 @@ def _climb(
         found = problem.evaluate(u * d)
         slope = problem.subgradient(z, 1.0, u, found.gradient * d, d, d.filled(0)) @ heading
         slope = jnp.where(found.value < jnp.inf, slope, jnp.inf)
-        lower = (found.value < point.value - rounding) | (faint & (found.value <= point.value / 2))
+        lower = (found.value < point.value - noise) | (faint & (found.value <= point.value / 2))
         over = at_end | (slope > wall.level)
         above, steepness = jnp.where(over, share, wall.above), jnp.where(over, slope, wall.slope)
         done = ~at_end & (wall.count % _BISECTIONS == 0)

@@ -68,21 +68,13 @@ class Problem:
 
     def hessian(self, x: Vector, scale: Vector) -> Linear:
         """Of f, in u = x/scale."""
-        if self._has_hessian:
-            in_x = jax.linearize(jax.grad(self.smooth), x)[1]
-
-            def product(v: Vector) -> Vector:
-                return in_x(v * scale) * scale  # type: ignore[no-any-return]
-        else:
-            product = _differences(
-                lambda u: jax.grad(self.smooth)(u * scale) * scale, x / scale, self.eps ** (1 / 3)
+        gradient = jax.grad(self.smooth)
+        if not self._has_hessian:
+            return _differences(
+                lambda u: gradient(u * scale) * scale, x / scale, self.eps ** (1 / 3)
             )
-
-        def masked(v: Vector) -> Vector:
-            # An entry that stays put may have no second derivative, as x^1.5 has none at 0.
-            return each(lambda v, y: jnp.where((v == 0) & jnp.isnan(y), 0, y), v, product(v))
-
-        return masked
+        in_x = jax.linearize(gradient, x)[1]
+        return lambda v: in_x(v * scale) * scale
 
     def prox(self, u: Vector, step: Scalar, scale: Vector) -> Vector:
         """Of u ↦ h(scale·u), for a `scale` from `tie`."""
@@ -98,13 +90,13 @@ class Problem:
         """D. It is symmetric, and is 0 where h holds the prox's output still."""
         apply = functools.partial(self.prox, step=step, scale=scale)
         if self._has_prox_jacobian:
-            return jax.linearize(apply, z)[1]  # type: ignore[no-any-return]
+            return jax.linearize(apply, z)[1]
         return _differences(apply, z, self.eps**0.5)
 
     def subgradient(
         self, z: Vector, step: Scalar, p: Vector, gradient: Vector, scale: Vector, of_pinned: Vector
     ) -> Vector:
-        """g + s along the free directions, where s is h's subgradient at p = prox(z). All is in u."""
+        """g + s where the prox is free, with s the subgradient of h at p = prox(z), all in u."""
         if self.operator is None:
             return gradient
         free, rough = self.prox_jacobian(z, scale, step), gradient + (z - p) / step
@@ -137,7 +129,8 @@ class Problem:
         # The other polyhedral operators have their kinks at 0.
         forms = self._separable or (Separable(l1=1.0),) * len(u.blocks)
         firsts = each(of_block, Vector(forms), u, step, scale).blocks
-        return functools.reduce(jnp.minimum, firsts) * (1 + 16 * self.eps)
+        first: jax.Array = functools.reduce(jnp.minimum, firsts)
+        return first * (1 + 16 * self.eps)
 
     def within_orthant(self, z: Vector, step: Scalar, side: Vector, scale: Vector) -> Vector:
         """Puts 0 for an entry that the lasso's prox would leave on the other side from `side`."""
@@ -180,7 +173,7 @@ class Problem:
         return scale if self._acts_on_blocks else self.layout.unpack(scale, jnp.minimum)
 
     def _packed(self, tree: Tree) -> Vector:
-        return tree if self._acts_on_blocks else self.layout.pack(tree)  # type: ignore[no-any-return]
+        return tree if self._acts_on_blocks else self.layout.pack(tree)
 
     @property
     def _separable(self) -> tuple[Separable, ...] | None:
@@ -225,6 +218,11 @@ class Problem:
 
 class _Packed(Prox):
     blocks: tuple[Separable, ...]
+
+
+def guarded(hessian: Linear) -> Linear:
+    """An entry that stays put may have no second derivative, as x^1.5 has none at 0."""
+    return lambda v: each(lambda v, y: jnp.where((v == 0) & jnp.isnan(y), 0, y), v, hessian(v))
 
 
 def _differences(function: Linear, at: Vector, share: float) -> Linear:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nesterov_optax._core.vectors import ratio
 from nesterov_optax.solve.problem import Point, Problem
@@ -63,7 +64,7 @@ class _Pass(NamedTuple):
     own: Vector
     blank: Vector
     faded: Vector
-    count: jax.Array
+    passes: jax.Array
     changed: jax.Array
 
 
@@ -95,7 +96,7 @@ def equilibrate(
         limit = where((x > 0) & ~first, limit, jnp.inf)
         # With no curvature, a gradient step should be about as long as u.
         guess = maximum(in_view, where(slope > 0, each(jnp.divide, size, slope), 0))
-        overflowing = ~(rows < jnp.inf) & (last.count < _OVERFLOW_PASSES)
+        overflowing = ~(rows < jnp.inf) & (last.passes < _OVERFLOW_PASSES)
         guess = where(overflowing, d * _OVERFLOW, where(guess > 0, guess, d))
         wanted = where(known, minimum(balanced, limit), guess)
 
@@ -106,12 +107,12 @@ def equilibrate(
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(_times_power_of_two, d, octaves), d)
         return _Pass(
-            new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.count + 1, changed
+            new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.passes + 1, changed
         )
 
     start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))
     own, blank, faded, passes, _ = jax.lax.while_loop(
-        lambda last: last.changed & (last.count < _PASSES), improve, start
+        lambda last: last.changed & (last.passes < _PASSES), improve, start
     )
     scale = Scale(
         own,
@@ -125,7 +126,7 @@ def equilibrate(
 
 def _times_power_of_two(d: jax.Array, octaves: jax.Array) -> jax.Array:
     """Rounds to a power of two in the normal range, by clearing the mantissa."""
-    info: Any = jnp.finfo(d.dtype)
+    info: Any = np.finfo(d.dtype)
     near = jnp.clip(d * jnp.exp2(octaves + 0.5), 4 * info.tiny, info.max / 16)
     bits = jax.lax.bitcast_convert_type(near, f"uint{info.bits}")
     return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, d.dtype)

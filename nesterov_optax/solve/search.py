@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots
-from nesterov_optax.solve import acceleration, stopping
+from nesterov_optax.solve import acceleration, rounding, runaway, stopping
 from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
@@ -47,14 +47,14 @@ def search(task: Task, run: Run) -> Run:
     """Backtracks along Newton's correction, or doubles it while the objective keeps falling."""
     problem, trial, line, correction = task.problem, run.trial, run.line, run.correction
     rise = trial.point.value - run.point.value
-    rounding = stopping.value_rounding(task, run.point.value, run.size)
-    lower = rise < -rounding
+    noise = rounding.of_value(task, run.point.value, run.size)
+    lower = rise < -noise
     # Where values drown in rounding, the slopes at both ends judge, as in Hager and Zhang's search.
-    level = rise <= rounding + problem.eps * run.size * run.size
+    level = rise <= noise + problem.eps * run.size * run.size
     trusted = correction.small & correction.drowned
-    own_rounding = stopping.value_rounding(task, run.point.value)
+    own_noise = rounding.of_value(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
-    leap = stopping.is_leap(task, run, trial.point.smooth, trial.tangent)
+    leap = runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
     extending = line.moved > 0
     accepted = jnp.where(
         extending,
@@ -62,7 +62,7 @@ def search(task: Task, run: Run) -> Run:
         jnp.where(
             lower & (correction.samples == 0),
             ~leap & (rise <= _SUFFICIENT * trial.first_slope),
-            downhill | (trusted & ((rise <= own_rounding) | (level & (correction.samples > 0)))),
+            downhill | (trusted & ((rise <= own_noise) | (level & (correction.samples > 0)))),
         ),
     )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
@@ -71,7 +71,7 @@ def search(task: Task, run: Run) -> Run:
     retry = (
         ~accepted
         & ~extending
-        & (line.tries < jnp.where(rise > own_rounding, *_BACKTRACKS))
+        & (line.tries < jnp.where(rise > own_noise, *_BACKTRACKS))
         & ~(trusted & (correction.final | ~correction.restless.any()))
     )
 
@@ -86,7 +86,7 @@ def search(task: Task, run: Run) -> Run:
     length = jnp.where(extend, 2 * line.length, jnp.where(at_kink, kink, shorter))
 
     # A step that gains all that its slope promised has met none of the curvature that was claimed.
-    understated = (jnp.abs(rise / trial.first_slope - 1) < _STEEP) & (rise < -own_rounding)
+    understated = (jnp.abs(rise / trial.first_slope - 1) < _STEEP) & (rise < -own_noise)
     understated &= run.residual > stopping.tolerances(task).target
     moved = jnp.where(accepted, line.length, line.moved)
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
@@ -97,7 +97,7 @@ def search(task: Task, run: Run) -> Run:
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
         correction=correction._replace(
             erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
-            descended=accepted & (rise < -own_rounding),
+            descended=accepted & (rise < -own_noise),
             cut_short=~trusted & (moved < _TRUSTED),
         ),
         phase=select(

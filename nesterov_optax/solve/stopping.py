@@ -1,8 +1,9 @@
-"""The stopping rule, and what rounding allows it to ask.
+"""The stopping rule.
 
     residual = (‖Δ‖ + ‖r‖/λ) / ‖u‖
 
 Δ is Newton's correction, r is what its linear system left unsolved, and λ is the least curvature.
+Where successive corrections are rounding noise, the residual is the standard error of their mean.
 """
 
 from typing import Any, NamedTuple
@@ -10,15 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import ratio, safe_range
-from nesterov_optax.solve.krylov import flat_curvature
-from nesterov_optax.solve.state import Run, Task
+from nesterov_optax._core.vectors import ratio
+from nesterov_optax.solve import rounding
+from nesterov_optax.solve.state import Correction, Run, Task
 from nesterov_optax.solve.vector import Vector, maximum
 
-_SOLUTION_AT_ZERO = 1e-10  # of the start's norm: below this, ‖u‖ is no longer the yardstick
-_ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
-_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
-_FAR_OUT = 1e3  # times the start's norm and value: a solve that ends here may have run away
+_SOLUTION_AT_ZERO = 1e-10  # of the start: below this, an entry is no longer its own yardstick
+_NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
+_SAMPLES = 100  # noisy corrections that may be averaged
+_POLISHES = 24  # corrections beyond the tolerance, for entries that are small beside ‖u‖
 
 
 class Tolerances(NamedTuple):
@@ -50,52 +51,65 @@ def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
     return jnp.where(distance == 0, 0, ratio(distance, size, jnp.inf))
 
 
-def value_rounding(task: Task, value: jax.Array, size: Any = 0.0) -> jax.Array:
-    """That of the value itself, and that of squared residuals, each computed from terms of u."""
-    magnitude, underflow = jnp.abs(value), 100 * safe_range(value)[0]
-    return 2 * _ROUNDING * task.problem.eps * (magnitude + size * jnp.sqrt(magnitude)) + underflow
+class Measured(NamedTuple):
+    """What a Newton system gave. Lengths are in the scaled norm."""
+
+    step: Vector  # Δ
+    length: jax.Array  # ‖Δ‖
+    distance: jax.Array  # ‖Δ‖ + ‖r‖/λ, or infinity if the system was not solved
+    holds: jax.Array  # whether the active set is the same at the end of the step
 
 
-def gain_rounding(task: Task, run: Run, length: jax.Array) -> jax.Array:
-    """What rounding may promise for a step of `length`: it blurs the value, and u itself."""
-    blur = _ROUNDING * task.problem.eps * run.size
-    return value_rounding(task, run.point.value, run.size) + _ROUNDING * blur * length
+class Verdict(NamedTuple):
+    correction: Correction
+    residual: jax.Array
+    met: jax.Array  # whether the residual is within the tolerance
+    nearby: jax.Array
+    promising: jax.Array  # whether more averaging may get it there
 
 
-def term_size(task: Task, run: Run) -> jax.Array:
-    """The gradient sums terms of size √f. A constant in f is no such term, hence the limit."""
-    return jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / task.problem.eps**0.25)
+def judge(task: Task, run: Run, measured: Measured) -> Verdict:
+    """Compares a correction with the tolerance, and with the correction before it."""
+    last, limits, (step, length, distance, holds) = run.correction, tolerances(task), measured
 
+    # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
+    gain = -(run.line.subgradient @ step)
+    drowned = gain <= rounding.of_gain(task, run, length)
+    halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
+    stagnant = drowned & ~halving & ~last.descended
+    size = jnp.where(stagnant, jnp.maximum(run.size, rounding.cancelled_size(task, run)), run.size)
+    sample = relative(distance, size)
+    within = sample <= limits.target
 
-def pull_rounding(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
-    """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
-    eps = task.problem.eps
-    noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
-    return _ROUNDING * (eps * (term_size(task, run) + run.correction.pull) + noise)
+    # Corrections that are noise are averaged, by steps of 1/2, 1/3, …
+    nearby = jnp.isfinite(distance) & (length <= _NEARBY * limits.near * size)
+    noisy = nearby & drowned & ~within & ((stagnant & last.erratic) | (last.samples > 0))
+    averaging = noisy & run.probe.valid
+    samples = jnp.where(averaging, last.samples + 1, 0)
+    count = jnp.maximum(samples, 1).astype(size.dtype)
+    noise = jnp.sqrt((last.noise**2 * (count - 1) + sample**2) / count)
+    noise = jnp.where(samples > 1, noise, sample)
+    residual = noise / jnp.sqrt(count)
+    met = within | ((stagnant | averaging) & (residual <= limits.acceptable))
+    small = noisy | (nearby & (length <= limits.near * size))
 
-
-def cancelled_size(task: Task, run: Run) -> jax.Array:
-    """The yardstick for a solution that is 0 because the gradient's terms cancel: their size."""
-    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.correction.pull / task.problem.eps)
-    return terms * task.problem.eps**0.25
-
-
-def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
-    """Whether f has fallen below its tangent at the point, although it has shown no concavity.
-
-    A step has then crossed a pole or a ridge, as one does that makes a scale parameter negative.
-    """
-    slack = _LEAP * jnp.abs(tangent) + value_rounding(task, run.point.value, run.size)
-    return ~run.concave & (smooth - run.point.smooth < tangent - slack)
-
-
-def has_run_away(task: Task, run: Run) -> jax.Array:
-    """Whether the point is about to overflow, or has come down a slope that never curved."""
-    point, eps = run.point, task.problem.eps
-    horizon = safe_range(point.x)[1] * eps
-    drop, size = run.start_value - point.value, run.size
-    straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
-        drop / size < flat_curvature(eps) * size
+    # An entry may be too small to show in ‖u‖, and still have far to go.
+    restless = abs(step) * run.scale.d > magnitudes(run) * limits.near
+    polishing = met & restless.any() & (gain > rounding.of_value(task, run.point.value))
+    polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
+    correction = last._replace(
+        distance=distance,
+        size=size,
+        restless=restless,
+        drowned=drowned,
+        small=small,
+        wavered=small & ~holds & run.probe.valid,
+        # An entry on the very edge of the active set may never settle, and then it does not matter.
+        final=run.probe.valid & met & ~polishing & (holds | last.wavered),
+        samples=jnp.where(polishing, 0, samples),
+        noise=noise,
+        polished=last.polished + polishing.astype(jnp.int32),
+        travelled=last.travelled + relative(length, size),
     )
-    far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
-    return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)
+    promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
+    return Verdict(correction, residual, met, nearby, promising)

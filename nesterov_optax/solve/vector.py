@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nesterov_optax._core import vectors
+
+_Tree = TypeVar("_Tree")
 
 
 def _binary(function: Callable[..., Any]) -> Callable[["Vector", Any], "Vector"]:
@@ -20,7 +22,7 @@ def _binary(function: Callable[..., Any]) -> Callable[["Vector", Any], "Vector"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Vector:
-    """Its arithmetic is entry by entry, with a scalar on the right, and `@` is the inner product."""
+    """Arithmetic is entry by entry, with any scalar on the right. `@` is the inner product."""
 
     blocks: tuple[Any, ...]
 
@@ -63,7 +65,7 @@ class Vector:
         return each(lambda x: jnp.full_like(x, value, dtype), self)
 
     def random(self, seed: Any) -> "Vector":
-        """Entries of either sign with sizes from ½ to 1½. A hash compiles faster than a generator."""
+        """Of either sign, and from ½ to 1½ in size. A hash compiles faster than a generator."""
 
         def block(index: int, like: jax.Array) -> jax.Array:
             counter = jax.lax.iota(np.uint32, like.size).reshape(like.shape) + np.uint32(index + 1)
@@ -93,6 +95,10 @@ minimum = functools.partial(each, jnp.minimum)
 maximum = functools.partial(each, jnp.maximum)
 
 
-def choose(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+def choose(condition: jax.Array, chosen: _Tree, otherwise: _Tree) -> _Tree:
     """One of two like trees. A leaf that they share costs nothing."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
+
+    def pick(a: Any, b: Any) -> Any:
+        return a if a is b else jnp.where(condition, a, b)
+
+    return cast(_Tree, jax.tree.map(pick, chosen, otherwise))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import DType
-from nesterov_optax.solve import stopping
+from nesterov_optax.solve import rounding, stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Line, Phase, Run, Sides, Task, select
@@ -37,10 +37,10 @@ def _is_soft(task: Task, run: Run) -> jax.Array:
 
 
 def _look(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
-    """Along a soft direction the rounding errors could repeat, so each point also strays from it."""
+    """Along a soft direction the rounding errors could repeat, so each point strays from it."""
     d = run.scale.d
     length = jnp.asarray(_LOOKS, run.size.dtype)[index % len(_LOOKS)]
-    terms = jnp.maximum(run.size, stopping.term_size(task, run))
+    terms = jnp.maximum(run.size, rounding.term_size(task, run))
     stray = jnp.where(_is_soft(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0)
     jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(index)), 0)
     return line._replace(jitter=jitter * stray, length=length, tries=index)
@@ -72,9 +72,9 @@ def verify(task: Task, run: Run) -> Run:
     distance = jnp.abs(line.length) * line.moved
     predicted = probe.curvature * distance * distance
     rise = trial.point.value - run.point.value
-    rounding = stopping.value_rounding(task, run.point.value, run.size)
+    noise = rounding.of_value(task, run.point.value, run.size)
     parabolic = jnp.abs(trial.slope - predicted) < _WALL * jnp.abs(predicted)
-    lower = (trial.slope < 0) & ((rise < -rounding) | (parabolic & (rise <= rounding)))
+    lower = (trial.slope < 0) & ((rise < -noise) | (parabolic & (rise <= noise)))
 
     # A gradient that saturates, as Huber's does, need only exceed the one that is left here.
     left = jnp.maximum(correction.distance, task.problem.eps * run.size)
@@ -97,11 +97,11 @@ def verify(task: Task, run: Run) -> Run:
     )
     tilted = jnp.any(sides.least > _STEADY * sides.greatest)
 
-    # One wall is enough at the edge of a plateau, but along a soft direction it must be a clear one.
+    # One wall is enough at the edge of a plateau, but along a soft direction it must be clear.
     walled = jnp.all(sides.rising) | jnp.any(sides.rising & (sides.parabolic | ~soft))
     last = line.tries == len(_LOOKS) - 1
     passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, walled)
-    passed &= run.point.value <= run.start_value + rounding + task.problem.eps * run.size * run.size
+    passed &= run.point.value <= run.start_value + noise + task.problem.eps * run.size * run.size
     return run._replace(
         point=choose(lower, trial.point, run.point),
         line=_look(task, run, line, line.tries + 1),

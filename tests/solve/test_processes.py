@@ -49,7 +49,8 @@ import jax, jax.numpy as jnp, numpy as np
 import nesterov_optax as nag
 
 jax.config.update("jax_num_cpu_devices", 2)
-rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,)), jax.P("rows"))
+mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+rows = jax.NamedSharding(mesh, jax.P("rows"))
 x = jax.device_put(np.random.default_rng(0).normal(size=(40, 6)), rows)
 
 def fit(x):

@@ -1,0 +1,42 @@
+"""How much of a value, a gain or a gradient can be put down to rounding, in scaled units."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.vectors import safe_range
+from nesterov_optax.solve.state import Run, Task
+
+_ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
+
+
+def of_value(task: Task, value: jax.Array, size: Any = 0.0) -> jax.Array:
+    """That of the value itself, and that of squared residuals, each computed from terms of u."""
+    magnitude, underflow = jnp.abs(value), 100 * safe_range(value)[0]
+    terms: jax.Array = magnitude + size * jnp.sqrt(magnitude)
+    return 2 * _ROUNDING * task.problem.eps * terms + underflow
+
+
+def of_gain(task: Task, run: Run, length: jax.Array) -> jax.Array:
+    """What rounding may promise for a step of `length`: it blurs the value, and u itself."""
+    blur = _ROUNDING * task.problem.eps * run.size
+    return of_value(task, run.point.value, run.size) + _ROUNDING * blur * length
+
+
+def term_size(task: Task, run: Run) -> jax.Array:
+    """The gradient sums terms of size √f. A constant in f is no such term, hence the limit."""
+    return jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / task.problem.eps**0.25)
+
+
+def of_pull(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
+    """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
+    eps = task.problem.eps
+    noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
+    return _ROUNDING * (eps * (term_size(task, run) + run.correction.pull) + noise)
+
+
+def cancelled_size(task: Task, run: Run) -> jax.Array:
+    """The yardstick for a solution that is 0 because the gradient's terms cancel: their size."""
+    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.correction.pull / task.problem.eps)
+    return terms * float(task.problem.eps**0.25)

@@ -1,0 +1,33 @@
+"""Signs, while a solve runs, that it has left the region where the objective has a minimum."""
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.vectors import safe_range
+from nesterov_optax.solve import rounding
+from nesterov_optax.solve.krylov import flat_curvature
+from nesterov_optax.solve.state import Run, Task
+
+_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
+_FAR_OUT = 1e3  # times the start's norm and value: a solve that ends here may have run away
+
+
+def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
+    """Whether f has fallen below its tangent at the point, although it has shown no concavity.
+
+    A step has then crossed a pole or a ridge, as one does that makes a scale parameter negative.
+    """
+    slack = _LEAP * jnp.abs(tangent) + rounding.of_value(task, run.point.value, run.size)
+    return ~run.concave & (smooth - run.point.smooth < tangent - slack)
+
+
+def has_run_away(task: Task, run: Run) -> jax.Array:
+    """Whether the point is about to overflow, or has come down a slope that never curved."""
+    point, eps = run.point, task.problem.eps
+    horizon = safe_range(point.x)[1] * eps
+    drop, size = run.start_value - point.value, run.size
+    straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
+        drop / size < flat_curvature(eps) * size
+    )
+    far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
+    return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)
