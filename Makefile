@@ -21,7 +21,10 @@ bench: .venv/.bench
 	$(BIN)/python -m bench.step
 	$(BIN)/python -m bench.outer
 	$(BIN)/python -m bench.convex
+	$(BIN)/python -m bench.minimize
+	$(BIN)/python -m bench.first_call
 	$(BIN)/python -m bench.convex_scaling
+	$(BIN)/python -m bench.tables
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

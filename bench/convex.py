@@ -1,74 +1,26 @@
-"""`auto_fista` beside jaxopt and L-BFGS: the work to close all but 10⁻⁸ of the starting gap.
+"""The bare methods and their peers: the work to close all but 10⁻⁸ of the starting gap.
 
 A gradient with its value counts 1, and a bare value ½. Each solver is then timed for exactly the
-steps that it needed, in one compiled loop with no stopping rule.
+steps that it needed, in one compiled loop with no stopping rule. `fista` and `pogm` step by 1/L,
+so they run only where there is a global L.
 """
 
-import functools
-import time
+import argparse
+import collections
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxopt
 import numpy as np
-import optax
 
-import nesterov_optax as nag
-from bench.problems import Problem, other_problems, ten_problems
-from bench.timing import environment, interleave, print_table, spread
+from bench.problems import Problem, chosen_problems
+from bench.solvers import SOLVERS, Solver, auto_fista, compiled_run, restarted_fista, solvers_for
+from bench.timing import environment, geometric_mean, interleave, print_table, spread
 
 GAP = 1e-8
-MAX_STEPS = 20_000
+MAX_STEPS = 50_000
 ROUNDS = 9
-
-
-class Solver(NamedTuple):
-    start: Callable[[Any], Any]
-    step: Callable[[Any], Any]
-    answer: Callable[[Any], Any]
-
-
-def ours(fun: Callable[..., Any], problem: Problem) -> Solver:
-    optimizer = nag.auto_fista(prox=problem.penalty.ours)
-
-    def step(carry: Any) -> Any:
-        params, state = carry
-        value, gradient = jax.value_and_grad(fun)(params)
-        updates, state = optimizer.update(gradient, state, params, value=value)
-        return optax.apply_updates(params, updates), state
-
-    return Solver(lambda x: (x, optimizer.init(x)), step, lambda c: nag.eval_params(c[1], c[0]))
-
-
-def proximal_gradient(fun: Callable[..., Any], problem: Problem) -> Solver:
-    solver = jaxopt.ProximalGradient(fun, problem.penalty.theirs)
-    numbers = problem.penalty.their_numbers
-    return Solver(
-        lambda x: (x, solver.init_state(x, numbers)),
-        lambda carry: tuple(solver.update(*carry, numbers)),
-        lambda carry: carry[0],
-    )
-
-
-def lbfgs(fun: Callable[..., Any], problem: Problem) -> Solver:
-    optimizer = optax.lbfgs()
-
-    def step(carry: Any) -> Any:
-        params, state = carry
-        value, gradient = optax.value_and_grad_from_state(fun)(params, state=state)
-        updates, state = optimizer.update(
-            gradient, state, params, value=value, grad=gradient, value_fn=fun
-        )
-        return optax.apply_updates(params, updates), state
-
-    return Solver(lambda x: (x, optimizer.init(x)), step, lambda carry: carry[0])
-
-
-def solvers_for(problem: Problem) -> dict[str, Callable[..., Solver]]:
-    smooth = {"L-BFGS": lbfgs} if problem.penalty.ours is None else {}
-    return {"ours": ours, "jaxopt": proximal_gradient} | smooth
 
 
 def counting(fun: Callable[[Any], Any], tally: list[float]) -> Callable[[Any], Any]:
@@ -106,71 +58,46 @@ def work_needed(make: Callable[..., Solver], problem: Problem, target: float) ->
     return int(steps), sum(tally)
 
 
-def compiled_run(make: Callable[..., Solver], problem: Problem, steps: int) -> Any:
-    def run(start: Any, data: Any) -> Any:
-        solver = make(lambda x: problem.fun(x, *data), problem)
-        carry = jax.lax.fori_loop(0, steps, lambda _, c: solver.step(c), solver.start(start))
-        return solver.answer(carry)
-
-    arguments = jax.device_put((problem.start, problem.data))
-    return functools.partial(jax.jit(run).lower(*arguments).compile(), *arguments)
-
-
-def solve(problem: Problem, **options: Any) -> nag.Result:
-    return nag.minimize(
-        problem.fun, problem.start, *problem.data, prox=problem.penalty.ours, **options
-    )
-
-
 def target_of(problem: Problem) -> float:
     """The peers must reach it too, so an optimum that was too low could not go unnoticed."""
-    peer = compiled_run(proximal_gradient, problem, 5000)()
-    optimum = min(solve(problem).value, problem.objective(peer))
+    answers = [compiled_run(make, problem, 5000)() for make in (auto_fista, restarted_fista)]
+    optimum = min(map(problem.objective, answers))
     return float(optimum + GAP * (problem.objective(problem.start) - optimum))
 
 
-def geometric_mean(ratios: list[Any]) -> Any:
-    return np.exp(np.mean(np.log(ratios), axis=0))
-
-
 def compare(title: str, problems: dict[str, Problem]) -> None:
-    peers = ("jaxopt", "L-BFGS")
-    rows, work_ratios, time_ratios = [], {peer: [] for peer in peers}, {peer: [] for peer in peers}
+    ours, *peers = SOLVERS
+    work_rows, time_rows = [], []
+    work_ratios, time_ratios = collections.defaultdict(list), collections.defaultdict(list)
     for name, problem in problems.items():
-        problem = problem._replace(data=jax.device_put(problem.data))
-        started = time.perf_counter()
-        whole = jax.block_until_ready(solve(problem))
-        first_call = time.perf_counter() - started
         target, solvers = target_of(problem), solvers_for(problem)
         work = {key: work_needed(make, problem, target) for key, make in solvers.items()}
         jobs = {key: compiled_run(make, problem, work[key][0]) for key, make in solvers.items()}
-        seconds = interleave(jobs | {"minimize": functools.partial(solve, problem)}, ROUNDS)
-        row = [name, f"{work['ours'][1]:,.0f}", f"{1e3 * np.median(seconds['ours']):.1f}"]
-        for peer in peers:
-            if peer not in solvers:
-                row += ["", ""]
-                continue
-            work_ratios[peer].append(work[peer][1] / work["ours"][1])
-            time_ratios[peer].append(seconds[peer] / seconds["ours"])
-            row += [f"{work[peer][1]:,.0f}", spread(time_ratios[peer][-1], 1)]
-        milliseconds = 1e3 * np.median(seconds["minimize"])
-        rows.append([*row, f"{whole.evaluations:,} in {milliseconds:.0f} ms ({first_call:.1f} s)"])
-    means = ["geometric mean of the ratios", "", ""]
-    for peer in peers:
-        means += [
-            f"{geometric_mean(work_ratios[peer]):.2f}×",
-            spread(geometric_mean(time_ratios[peer])),
-        ]
-    header = ["problem", "our evaluations", "our ms"]
-    header += [f"{peer} {column}" for peer in peers for column in ("evaluations", "time / ours")]
-    print_table(title, [*header, "`minimize` (first call)"], [*rows, [*means, ""]])
+        seconds = interleave(jobs, ROUNDS)
+        for key in solvers:
+            work_ratios[key].append(work[key][1] / work[ours][1])
+            time_ratios[key].append(seconds[key] / seconds[ours])
+        work_rows.append([name, *(f"{work[k][1]:,.0f}" if k in work else "" for k in SOLVERS)])
+        ratios = [spread(time_ratios[key][-1], 1) if key in work else "" for key in peers]
+        time_rows.append([name, f"{1e3 * np.median(seconds[ours]):.1f} ms", *ratios])
+
+    def means(ratios: dict[str, list[Any]], show: Callable[[Any], str]) -> list[str]:
+        cells = [show(geometric_mean(ratios[key])) if key in ratios else "" for key in peers]
+        return ["geometric mean of the ratios", "", *cells]
+
+    header = ["problem", *SOLVERS]
+    print_table(f"{title}: evaluations", header, [*work_rows, means(work_ratios, "{:.2f}×".format)])
+    print_table(
+        f"{title}: time over that of {ours}", header, [*time_rows, means(time_ratios, spread)]
+    )
 
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
+    groups = chosen_problems(argparse.ArgumentParser(description=__doc__))
     print(environment())
-    compare("The ten problems", ten_problems())
-    compare("Other problems", other_problems())
+    for title, problems in groups.items():
+        compare(title, problems)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Interleaved timing, and the tables that report it."""
 
+import multiprocessing
 import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +24,21 @@ def environment() -> str:
     )
 
 
+def timed(job: Callable[[], Any]) -> tuple[Any, float]:
+    """The job's result, and the seconds that it took."""
+    started = time.perf_counter()
+    result = jax.block_until_ready(job())
+    return result, time.perf_counter() - started
+
+
+def in_fresh_process(job: Callable[..., Any], *args: Any) -> Any:
+    """Calls `job` where nothing has been compiled. A spawned child would inherit our peak RSS."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(job, *args).result()
+
+
 def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Samples]:
     """Seconds for each job in each round, after a round that warms up.
 
@@ -30,10 +48,12 @@ def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     generator = np.random.default_rng(0)
     for _ in range(rounds + 1):
         for name in generator.permutation(list(jobs)):
-            started = time.perf_counter()
-            jax.block_until_ready(jobs[name]())
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(timed(jobs[name])[1])
     return {name: np.array(samples[1:]) for name, samples in seconds.items()}
+
+
+def geometric_mean(ratios: Sequence[Any]) -> Any:
+    return np.exp(np.mean(np.log(ratios), axis=0))
 
 
 def spread(samples: Samples, digits: int = 2) -> str:
