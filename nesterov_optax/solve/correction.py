@@ -55,7 +55,7 @@ def prepare(task: Task, run: Run) -> Run:
     near = pull <= stopping.tolerances(task).near * run.size
     worthwhile = jnp.where(
         run.correction.cut_short,
-        cheap & (changed > 0) & narrow,
+        cheap & narrow & ((changed > 0) | problem.ties_entries),
         settled | cheap | ~run.progress.recent,
     )
     # At the start, a correction pays only if there may be nothing else to do.
@@ -191,8 +191,9 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     k, last, progress = run.krylov, run.correction, run.progress
     correction, residual, met, nearby, promising = stopping.judge(task, run, measured)
 
-    # Without the probe, a loose solve may understate the distance, so its records do not count.
-    record = run.probe.valid & (correction.samples == 0) & (residual < progress.residual / 2)
+    # Without the probe, a short correction may only be a loosely solved one, so it is no record.
+    record = (run.probe.valid | ~correction.small) & (correction.samples == 0)
+    record &= residual < progress.residual / 2
     unfinished = k.outcome == int(Outcome.RUNNING)
     missed = (measured.distance >= last.distance / 4).astype(jnp.int32)
     misses = jnp.where(record | unfinished | promising, 0, progress.misses + missed)

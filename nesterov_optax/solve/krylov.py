@@ -144,7 +144,8 @@ def advance(
             outcome=outcome,
         )
 
-    solved = (state.outcome == int(Outcome.RUNNING)) & (state.squared <= enough)
+    # Any other target gets an iteration, which checks the curvature that the goal assumed.
+    solved = (state.outcome == int(Outcome.RUNNING)) & (state.squared == 0)
     state = state._replace(outcome=jnp.where(solved, int(Outcome.SOLVED), state.outcome))
     return jax.lax.while_loop(
         lambda k: (k.outcome == int(Outcome.RUNNING)) & (k.count < limit), iterate, state
