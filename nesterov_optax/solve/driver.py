@@ -61,6 +61,7 @@ class _Programs:
 
     def __init__(self, progress: bool, outermost: bool) -> None:
         bar = ProgressBar() if progress else None
+        self.allowance: float = _FIRST_ALLOWANCE  # the evaluations between pauses
 
         def start(task: Task, params: Tree) -> Run:
             task, params = jax.lax.stop_gradient((task, params))
@@ -99,16 +100,17 @@ def solve(task: Task, params: Tree, progress: bool) -> tuple[Result, Vector | No
     leaves, structure = jax.tree.flatten((task, params))
     programs = _programs(structure, progress, not staged and not any(map(is_traced, leaves)))
     run = programs.start(task, params)
-    allowance: float = _NO_PAUSE if staged else _FIRST_ALLOWANCE
     while True:
         started = time.perf_counter()
-        run, pause = programs.advance(task, run, np.int32(allowance))
+        run, pause = programs.advance(
+            task, run, np.int32(_NO_PAUSE if staged else programs.allowance)
+        )
         if staged or not pause.running:
             break
         # Processes that share a solve must pause together, so they cannot go by their clocks.
         if jax.process_count() == 1:
-            allowance *= min(_SECONDS / (time.perf_counter() - started), 32)
-            allowance = np.clip(allowance, _FIRST_ALLOWANCE / 8, _NO_PAUSE // 2)
+            allowance = programs.allowance * min(_SECONDS / (time.perf_counter() - started), 32)
+            programs.allowance = np.clip(allowance, _FIRST_ALLOWANCE / 8, _NO_PAUSE // 2)
     marks = None
     if staged or pause.on_plateau:
         status, evaluations, marks = programs.examine(task, run)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, first_that_holds, normalized, ratio
 from nesterov_optax.solve.problem import Linear
-from nesterov_optax.solve.vector import Vector, choose, each
+from nesterov_optax.solve.vector import Vector, choose
 
 # The first residuals are kept, to make each new one orthogonal to them again. Rounding otherwise
-# delays an ill-conditioned solve severalfold. Large problems keep fewer, or none.
+# delays an ill-conditioned solve severalfold. Large problems keep fewer, and sharded ones none.
 _BASIS_VECTORS, _BASIS_NUMBERS = 256, 2**17
 _BLOCK = 16  # vectors of the basis that are taken at once
 _DOUBTFUL = 32  # eps: a smaller curvature may be the rounding of the product, so it is remeasured
@@ -45,7 +45,7 @@ class Krylov(NamedTuple):
     residual: Vector
     direction: Vector
     best: Vector  # the solution with the least residual, since the last blows up if one is flat
-    basis: Vector
+    basis: jax.Array  # by rows
     squared: jax.Array  # ‖residual‖²
     least_squared: jax.Array
     energy: jax.Array  # ⟨solution, A solution⟩
@@ -62,13 +62,13 @@ def flat_curvature(eps: float) -> float:
     return float(eps**1.5 / 100)
 
 
-def start(target: Vector, basis: Vector | None = None) -> Krylov:
+def start(target: Vector, basis: jax.Array | None = None) -> Krylov:
     """`basis` is that of an earlier solve, whose memory is used again."""
     target, unit = normalized(target)
     if basis is None:
         rows = min(_BASIS_VECTORS, target.size + _BLOCK - 1, _BASIS_NUMBERS // target.size)
-        rows -= rows % _BLOCK
-        basis = each(lambda x: jnp.broadcast_to(jnp.zeros_like(x), (rows, *x.shape)), target)
+        is_whole = len(target.blocks) == 1 and not any(jax.typeof(target.blocks[0]).sharding.spec)
+        basis = jnp.zeros((rows - rows % _BLOCK if is_whole else 0, target.size), unit.dtype)
     squared, zero, count = target @ target, target.filled(0), jnp.zeros((), jnp.int32)
     unknown = jnp.full_like(squared, jnp.inf)
     return Krylov(
@@ -152,24 +152,21 @@ def advance(
     )
 
 
-def _orthogonalized(k: Krylov, residual: Vector) -> tuple[Vector, Vector]:
+def _orthogonalized(k: Krylov, residual: Vector) -> tuple[Vector, jax.Array]:
     """Returns `residual` without its parts along the earlier ones, and the basis of those."""
-    rows = len(k.basis.blocks[0])
-    if not rows:
+    if not len(k.basis):
         return residual, k.basis
     # A remeasured direction leaves a zero row. Rows past the count are an earlier solve's.
     weight = jnp.where(k.remeasuring, 0, jax.lax.rsqrt(k.squared))
-    basis = each(lambda b, r: b.at[k.count].set(r * weight, mode="drop"), k.basis, k.residual)
+    newest = k.residual.blocks[0].ravel() * weight
+    basis = jax.lax.dynamic_update_index_in_dim(k.basis, newest, k.count, 0)
 
-    def remove(index: jax.Array, residual: Vector) -> Vector:
-        block = each(lambda b: jax.lax.dynamic_slice_in_dim(b, index * _BLOCK, _BLOCK), basis)
-        products = each(lambda b, r: jnp.sum(b * r, tuple(range(1, b.ndim))), block, residual)
+    def remove(index: jax.Array, residual: jax.Array) -> jax.Array:
+        block = jax.lax.dynamic_slice_in_dim(basis, index * _BLOCK, _BLOCK)
         filled = index * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32) <= k.count
-        parts = jnp.where(filled, sum(products.blocks), 0)
-        return residual - each(
-            lambda b: jnp.sum(b * parts.reshape(-1, *[1] * (b.ndim - 1)), 0), block
-        )
+        return residual - jnp.where(filled, block @ residual, 0) @ block
 
     # Once the basis is incomplete it is dropped, since it would then spoil the recurrence.
-    blocks = jnp.where(k.count < min(rows, residual.size), k.count // _BLOCK + 1, 0)
-    return jax.lax.fori_loop(0 * blocks, blocks, remove, residual), basis
+    blocks = jnp.where(k.count < min(basis.shape), k.count // _BLOCK + 1, 0)
+    whole = jax.lax.fori_loop(0 * blocks, blocks, remove, residual.blocks[0].ravel())
+    return Vector((whole.reshape(residual.blocks[0].shape),)), basis
