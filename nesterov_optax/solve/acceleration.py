@@ -117,7 +117,7 @@ def next_round(task: Task, run: Run) -> Run:
         ),
         status=select((stalled, Status.STALLED), (spent, Status.MAX_STEPS), otherwise=run.status),
         stretch=run.stretch._replace(length=length + length // 2, remaining=length),
-        progress=Progress(run.progress.value, run.progress.residual, no, idle, 0 * idle),
+        progress=Progress(run.progress.value, run.progress.residual, no, idle, 0 * idle, 0 * idle),
         correction=run.correction._replace(
             distance=endless,
             unmet=endless,

@@ -18,6 +18,7 @@ _UNSOLVED = 0.25  # of the correction: the most that ‖r‖/λ adds to it, once
 _MARGIN = 16  # how far below its target the last correction takes the residual
 _SETTLED = 0.02  # the share of the free entries that may have changed in a stretch
 _NARROW = 0.1  # λ·steps²: in a narrower valley, a stretch of so many steps gets nowhere
+_CUTS = 12  # steps of one round that kinks may cut short
 _LEAST_BUDGET = 64  # products, enough to finish a small system
 # The probe's last residual, which is about the chance that it misses a direction. On a small system
 # a tighter one costs next to nothing.
@@ -51,11 +52,13 @@ def prepare(task: Task, run: Run) -> Run:
     # With few free entries, a correction costs no more than the stretch that would settle them.
     stretch = run.stretch.length.astype(pull.dtype)
     cheap = free_count <= stretch
+    # After a step that a kink cut short, the method is quicker, unless the valley is too narrow.
     narrow = run.krylov.softest * stretch * stretch < _NARROW
+    narrow &= (run.krylov.outcome == int(Outcome.SOLVED)) & (changed > 0)
     near = pull <= stopping.tolerances(task).near * run.size
     worthwhile = jnp.where(
         run.correction.cut_short,
-        cheap & narrow & ((changed > 0) | problem.ties_entries),
+        cheap & (narrow | problem.ties_entries) & (run.progress.cuts <= _CUTS),
         settled | cheap | ~run.progress.recent,
     )
     # At the start, a correction pays only if there may be nothing else to do.

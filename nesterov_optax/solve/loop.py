@@ -64,13 +64,13 @@ def start(task: Task, x: Vector) -> Run:
             **dict.fromkeys(("distance", "unmet", "softest"), endless),
             **dict.fromkeys(("size", "pull", "forcing", "noise", "travelled"), zero),
             **dict.fromkeys(("samples", "polished"), count),
-            **dict.fromkeys(("drowned", "small", "wavered", "final"), no),
+            **dict.fromkeys(("drowned", "small", "holds", "wavered", "final"), no),
             **dict.fromkeys(("erratic", "descended", "cut_short"), no),
             restless=x.filled(False, bool),
         ),
         probe=Probe(no, no, nothing, endless, no),
         sides=verification.unseen(zero.dtype),
-        progress=Progress(endless, endless, no, count, count),
+        progress=Progress(endless, endless, no, count, count, count),
     )
 
 

@@ -51,6 +51,10 @@ def search(task: Task, run: Run) -> Run:
     lower = rise < -noise
     # Where values drown in rounding, the slopes at both ends judge, as in Hager and Zhang's search.
     level = rise <= noise + problem.eps * run.size * run.size
+    # A step that changes the active set and goes clearly uphill is no rounding noise.
+    correction = correction._replace(
+        drowned=correction.drowned & (correction.holds | (rise <= noise))
+    )
     trusted = correction.small & correction.drowned
     own_noise = rounding.of_value(task, run.point.value)
     downhill = level & (trial.slope <= -trial.first_slope / 2)
@@ -74,6 +78,7 @@ def search(task: Task, run: Run) -> Run:
         & (line.tries < jnp.where(rise > own_noise, *_BACKTRACKS))
         & ~(trusted & (correction.final | ~correction.restless.any()))
     )
+    retry &= (trial.first_slope < 0) | (line.tries < 2)  # kinks may turn the whole arc uphill
 
     # Back to the minimum of the power of α that fits both ends, but not short of the first kink. In
     # a narrow valley, only a step that ends just there changes the active set.
@@ -89,6 +94,8 @@ def search(task: Task, run: Run) -> Run:
     understated = (jnp.abs(rise / trial.first_slope - 1) < _STEEP) & (rise < -own_noise)
     understated &= run.residual > stopping.tolerances(task).target
     moved = jnp.where(accepted, line.length, line.moved)
+    cut_short = ~trusted & (moved < _TRUSTED)
+    cuts = run.progress.cuts + (accepted & cut_short).astype(jnp.int32)
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
     run = run._replace(
         point=choose(accepted, trial.point, run.point),
@@ -98,8 +105,9 @@ def search(task: Task, run: Run) -> Run:
         correction=correction._replace(
             erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
             descended=accepted & (rise < -own_noise),
-            cut_short=~trusted & (moved < _TRUSTED),
+            cut_short=cut_short,
         ),
+        progress=run.progress._replace(cuts=cuts),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),

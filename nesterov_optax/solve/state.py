@@ -89,7 +89,8 @@ class Correction(NamedTuple):
     restless: Vector  # the entries that it moves by more than a small share of themselves
     drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
     small: jax.Array  # whether it is near enough to the tolerance for the probe
-    wavered: jax.Array  # whether it is small, and yet changes the active set
+    holds: jax.Array  # whether the active set is the same at its end
+    wavered: jax.Array  # whether it is not, although the correction is small and the probe is done
     erratic: jax.Array  # whether the slope at the end of its step was no smooth function's
     descended: jax.Array  # whether the search lowered the value
     cut_short: jax.Array  # whether the search took little of it
@@ -126,6 +127,7 @@ class Progress(NamedTuple):
     residual: jax.Array
     recent: jax.Array  # whether this round has set one
     idle: jax.Array
+    cuts: jax.Array  # steps of this round that the search cut short
     misses: jax.Array  # corrections in a row that set none
 
 

@@ -103,6 +103,7 @@ def judge(task: Task, run: Run, measured: Measured) -> Verdict:
         restless=restless,
         drowned=drowned,
         small=small,
+        holds=holds,
         wavered=small & ~holds & run.probe.valid,
         # An entry on the very edge of the active set may never settle, and then it does not matter.
         final=run.probe.valid & met & ~polishing & (holds | last.wavered),
