@@ -174,15 +174,20 @@ def _measured(task: Task, run: Run, system: newton.System) -> tuple[Run, stoppin
 
     # The model's gradient at the step's end says whether the active set holds there. Unlike a
     # computed one, it is free of the rounding in the stiff directions.
-    face, holds = run.face, jnp.ones((), bool)
+    kink = task.problem.first_kink(run.line.origin, step, scale.d)
+    face, holds = run.face, kink > 1
     if task.problem.operator is not None:
         face = -(run.point.gradient * scale.d + system.hessian(step))
         then = task.problem.prox_jacobian(run.line.origin + (step + face), scale.d)
-        holds = ~each(jnp.not_equal, _free_entries(then, step), run.free).any()
+        holds &= ~each(jnp.not_equal, _free_entries(then, step), run.free).any()
 
     along = jnp.where(flat | negative, k.best_softest, k.softest)
     along = jnp.minimum(run.correction.softest, along)
-    run = run._replace(face=face, correction=run.correction._replace(softest=along, unmet=unmet))
+    run = run._replace(
+        face=face,
+        line=run.line._replace(kink=kink),
+        correction=run.correction._replace(softest=along, unmet=unmet),
+    )
     softest = jnp.where(level, jnp.minimum(along, 1), jnp.minimum(_softest(run), k.softest))
     distance = jnp.where(solved | level, length + unmet / softest, jnp.inf)
     return run, stopping.Measured(step, length, distance, holds)

@@ -57,7 +57,7 @@ def start(task: Task, x: Vector) -> Run:
         stretch=Stretch(
             x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count
         ),
-        line=Line(x, nothing, nothing, nothing, nothing, zero, count, zero),
+        line=Line(x, nothing, nothing, nothing, nothing, endless, zero, count, zero),
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(

@@ -1,15 +1,16 @@
 """The phases that try points along Newton's correction."""
 
+import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import dots
+from nesterov_optax._core.vectors import dots, first_that_holds
 from nesterov_optax.solve import acceleration, rounding, runaway, stopping
-from nesterov_optax.solve.state import Phase, Run, Task, Trial, select
+from nesterov_optax.solve.state import Line, Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
 _BACKTRACKS = (30, 6)  # while the value is clearly too high, and where it is not
 _SUFFICIENT = 0.2  # of what the slope promised (Armijo): a whole Newton step gains a half
-GENTLE_STEP = 1 / 16  # of the prox: it holds the active set, but hardly bends a line
+_GENTLE_STEP = 1 / 16  # of the prox: it holds the active set, but hardly bends a line
 _STEEP = 0.25  # of the first slope: with this much left after a whole step, a longer one is tried
 _TRUSTED = 0.1  # of a correction: after a shorter step, the method may take over again
 _RESCALE = 1.0  # of ‖u‖: the way after which the scale is checked, or a twentieth before the probe
@@ -19,7 +20,7 @@ def evaluate(task: Task, run: Run) -> Run:
     """The one place for all single evaluations, so that the objective is compiled once for them."""
     problem, line, d = task.problem, run.line, run.scale.d
     searching = run.then == int(Phase.SEARCH)
-    step = jnp.where(searching, line.length, GENTLE_STEP)
+    step = jnp.where(searching, line.length, _GENTLE_STEP)
     z = line.origin + (
         line.bias * step + line.step * line.length + where(searching, 0, line.jitter)
     )
@@ -45,69 +46,45 @@ def evaluate(task: Task, run: Run) -> Run:
 
 def search(task: Task, run: Run) -> Run:
     """Backtracks along Newton's correction, or doubles it while the objective keeps falling."""
-    problem, trial, line, correction = task.problem, run.trial, run.line, run.correction
+    trial, line, correction = run.trial, run.line, run.correction
     rise = trial.point.value - run.point.value
-    noise = rounding.of_value(task, run.point.value, run.size)
-    lower = rise < -noise
-    # Where values drown in rounding, the slopes at both ends judge, as in Hager and Zhang's search.
-    level = rise <= noise + problem.eps * run.size * run.size
-    # A step that changes the active set and goes clearly uphill is no rounding noise.
-    correction = correction._replace(
-        drowned=correction.drowned & (correction.holds | (rise <= noise))
-    )
-    trusted = correction.small & correction.drowned
-    own_noise = rounding.of_value(task, run.point.value)
-    downhill = level & (trial.slope <= -trial.first_slope / 2)
-    leap = runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
+    rose, fell = (sign * rise > rounding.of_value(task, run.point.value) for sign in (1, -1))
+    lower = rise < -rounding.of_value(task, run.point.value, run.size)
+    # A step that changes the active set and goes uphill is no rounding noise.
+    drowned = correction.drowned & (correction.holds | ~rose)
+    trusted = correction.small & drowned
+    accepted = _is_acceptable(task, run, lower, trusted, rose)
+
     extending = line.moved > 0
-    accepted = jnp.where(
-        extending,
-        (rise < 0) & (trial.slope <= 0) & ~leap,
-        jnp.where(
-            lower & (correction.samples == 0),
-            ~leap & (rise <= _SUFFICIENT * trial.first_slope),
-            downhill | (trusted & ((rise <= own_noise) | (level & (correction.samples > 0)))),
-        ),
-    )
     steep = extending | (trial.slope < _STEEP * trial.first_slope)
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
-    retry = (
-        ~accepted
-        & ~extending
-        & (line.tries < jnp.where(rise > own_noise, *_BACKTRACKS))
-        & ~(trusted & (correction.final | ~correction.restless.any()))
-    )
-    retry &= (trial.first_slope < 0) | (line.tries < 2)  # kinks may turn the whole arc uphill
-
-    # Back to the minimum of the power of α that fits both ends, but not short of the first kink. In
-    # a narrow valley, only a step that ends just there changes the active set.
-    steepening = trial.slope - trial.first_slope
-    power = jnp.clip(steepening / (rise - trial.first_slope), 2, 4)
-    share = (-trial.first_slope / (power * (rise - trial.first_slope))) ** (1 / (power - 1))
-    shorter = line.length * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
-    kink = problem.first_kink(line.origin, line.step, run.scale.d)
-    at_kink = (kink < line.length) & ((shorter < kink) | (line.tries > 0))
-    length = jnp.where(extend, 2 * line.length, jnp.where(at_kink, kink, shorter))
+    retry = ~accepted & ~extending & (line.tries < jnp.where(rose, *_BACKTRACKS))
+    retry &= ~trusted | (~correction.final & correction.restless.any())
+    # Kinks may turn the whole arc uphill.
+    retry &= (trial.first_slope < 0) | (line.tries < 2)
+    length = jnp.where(extend, 2 * line.length, _shorter(line, trial, rise))
 
     # A step that gains all that its slope promised has met none of the curvature that was claimed.
-    understated = (jnp.abs(rise / trial.first_slope - 1) < _STEEP) & (rise < -own_noise)
+    understated = fell & (jnp.abs(rise / trial.first_slope - 1) < _STEEP)
     understated &= run.residual > stopping.tolerances(task).target
     moved = jnp.where(accepted, line.length, line.moved)
     cut_short = ~trusted & (moved < _TRUSTED)
-    cuts = run.progress.cuts + (accepted & cut_short).astype(jnp.int32)
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
     run = run._replace(
         point=choose(accepted, trial.point, run.point),
-        face=choose(accepted & (moved != 1) & ~correction.drowned, trial.face, run.face),
+        face=choose(accepted & (moved != 1) & (~drowned | (line.tries > 0)), trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
         correction=correction._replace(
+            drowned=drowned,
             erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
-            descended=accepted & (rise < -own_noise),
+            descended=accepted & fell,
             cut_short=cut_short,
         ),
-        progress=run.progress._replace(cuts=cuts),
+        progress=run.progress._replace(
+            cuts=run.progress.cuts + (accepted & cut_short).astype(jnp.int32)
+        ),
         phase=select(
             (extend | retry, Phase.EVALUATE),
             (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),
@@ -117,3 +94,35 @@ def search(task: Task, run: Run) -> Run:
         ),
     )
     return acceleration.recorded(task, run)
+
+
+def _is_acceptable(
+    task: Task, run: Run, lower: jax.Array, trusted: jax.Array, rose: jax.Array
+) -> jax.Array:
+    """Where values drown in rounding, the slopes judge, as in Hager and Zhang's line search."""
+    trial, line, averaging = run.trial, run.line, run.correction.samples > 0
+    rise = trial.point.value - run.point.value
+    noise = rounding.of_value(task, run.point.value, run.size)
+    level = rise <= noise + task.problem.eps * run.size * run.size
+    # Up to its first kink a Newton step descends, whatever the slope on the kink.
+    downhill = (trial.slope <= -trial.first_slope / 2) | (line.length == line.kink)
+    leap = runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
+    return first_that_holds(
+        (line.moved > 0, (rise < 0) & (trial.slope <= 0) & ~leap),
+        (trusted & averaging, level),
+        (lower, ~leap & (rise <= _SUFFICIENT * trial.first_slope)),
+        otherwise=(level & downhill) | (trusted & ~rose),
+    )
+
+
+def _shorter(line: Line, trial: Trial, rise: jax.Array) -> jax.Array:
+    """The minimum of the power of α that fits both ends, but not short of the first kink.
+
+    In a narrow valley, only a step that ends just on the kink changes the active set.
+    """
+    excess = rise - trial.first_slope
+    power = jnp.clip((trial.slope - trial.first_slope) / excess, 2, 4)
+    share = (-trial.first_slope / (power * excess)) ** (1 / (power - 1))
+    shorter = line.length * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
+    at_kink = (line.kink < line.length) & ((shorter < line.kink) | (line.tries > 0))
+    return jnp.where(at_kink, line.kink, shorter)

@@ -62,6 +62,7 @@ class Line(NamedTuple):
     step: Vector
     jitter: Vector
     subgradient: Vector  # of f + h at the origin
+    kink: jax.Array  # the least α at which an entry meets a zero or a bound
     length: jax.Array  # α
     tries: jax.Array
     moved: jax.Array  # the last α that was accepted, or 0
