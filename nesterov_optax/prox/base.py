@@ -206,12 +206,9 @@ def over_leaves(
     return functools.reduce(combine, parts)
 
 
-def least(scale: Tree, axis: Axis) -> Tree:
-    """The least entry in the place of each: of all leaves, or of each slice along `axis`."""
-    smallest = functools.partial(jnp.min, initial=jnp.inf)
-    if axis is not None:
-        return jax.tree.map(lambda d: jnp.minimum(d, smallest(d, axis, keepdims=True)), scale)
-    dtype = scalar_dtype(scale)
+def least(scale: Tree) -> Tree:
+    """The least entry of all leaves, in the place of each."""
+    dtype, smallest = scalar_dtype(scale), functools.partial(jnp.min, initial=jnp.inf)
     common = over_leaves(
         smallest, jnp.minimum, jax.tree.map(lambda d: d.astype(dtype), scale), None
     )
@@ -219,7 +216,7 @@ def least(scale: Tree, axis: Axis) -> Tree:
 
 
 def shared(scale: Scalar, axis: Axis) -> Scalar:
-    """The one scale of each slice of a leaf that `least` has tied."""
+    """The largest scale in each slice of a leaf, which is their only one if they are tied."""
     if isinstance(scale, float):
         return scale
     return jnp.max(scale, axis, keepdims=axis is not None, initial=0)

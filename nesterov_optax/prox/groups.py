@@ -11,19 +11,19 @@ from nesterov_optax._core.trees import (
     Scalar,
     Tree,
 )
-from nesterov_optax._core.vectors import root
+from nesterov_optax._core.vectors import ratio, root
 from nesterov_optax.prox.base import (
     Axis,
     Prox,
     Sequences,
     fitted,
-    least,
     sequences,
     shared,
     shrink,
     squared,
     static,
 )
+from nesterov_optax.prox.secular import secular_root
 
 
 def group_l2(strength: ArrayLike, axis: Axis = -1) -> Prox:
@@ -51,10 +51,13 @@ class GroupL2(Prox):
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
         def of_leaf(x: jax.Array, d: Scalar) -> jax.Array:
-            strength = self._strength(x) * shared(d, self.axis)
-            return shrink(x, _norms(x, self.axis), step.astype(strength.dtype) * strength)
+            threshold = step.astype(x.real.dtype) * self._strength(x)
+            if isinstance(d, float):
+                return shrink(x, _norms(x, self.axis), threshold)
+            # The answer is x·ρ/(ρ + threshold·d²), where ρ is its norm in the user's units.
+            unit = shared(d, self.axis)
+            poles = threshold * unit * (d / unit) ** 2
+            length = secular_root(d / unit * jnp.abs(x), poles, self.axis)
+            return x * ratio(length, length + poles, jnp.where(poles > 0, 0, 1)).astype(x.dtype)
 
         return jax.tree.map(of_leaf, u, scale)
-
-    def tie(self, scale: Tree) -> Tree:
-        return jax.tree.map(lambda d: least(d, self.axis), scale)

@@ -21,7 +21,6 @@ from nesterov_optax.prox.base import (
     Prox,
     Sequences,
     fitted,
-    least,
     over_leaves,
     refuse_complex,
     sequences,
@@ -29,6 +28,7 @@ from nesterov_optax.prox.base import (
     static,
     with_length,
 )
+from nesterov_optax.prox.secular import secular_root
 
 
 def simplex(total: ArrayLike = 1.0, axis: Axis = None) -> Prox:
@@ -84,9 +84,6 @@ class L2Ball(Prox):
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
         return _project(_onto_l2_ball, u, scale, "radius", self.radius, self.axis)
-
-    def tie(self, scale: Tree) -> Tree:
-        return least(scale, self.axis)
 
     def ignores_layout(self) -> bool:
         return self.axis is None
@@ -167,7 +164,8 @@ def _onto_l1_ball(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> T
 
 
 def _onto_l2_ball(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> Tree:
-    """The weights are tied, so they are all 1."""
+    if any(isinstance(w, jax.Array) for w in jax.tree.leaves(weights)):
+        return _onto_ellipsoid(tree, weights, radius, axis)
     # In units of the largest entry, so that no square overflows or underflows.
     top = jax.lax.stop_gradient(_largest(jax.tree.map(jnp.abs, tree), axis))
     unit = jnp.where(top > 0, top, 1)
@@ -175,3 +173,15 @@ def _onto_l2_ball(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> T
     length = unit * root(_total(squares, axis))
     inside = (length <= radius) & (radius > 0)
     return jax.tree.map(lambda x: jnp.where(inside, x, with_length(x, length, radius)), tree)
+
+
+def _onto_ellipsoid(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> Tree:
+    """Projects onto ‖w·u‖ ≤ radius. The answer is u/(1 + μw²), for one multiplier μ."""
+    reach = jnp.where(radius == 0, 1, radius)
+    sizes = jax.tree.map(lambda x, w: jnp.abs(x) / reach / w, tree, weights)
+    multiplier = secular_root(sizes, jax.tree.map(lambda w: 1 / w / w, weights), axis)
+
+    def shrunk(x: jax.Array, w: jax.Array) -> jax.Array:
+        return jnp.where(radius == 0, 0, x / (1 + multiplier * w * w).astype(x.dtype))
+
+    return jax.tree.map(shrunk, tree, weights)

@@ -46,7 +46,7 @@ class Nuclear(Prox):
         return jax.tree.map(of_leaf, u, scale)
 
     def tie(self, scale: Tree) -> Tree:
-        return jax.tree.map(lambda d: least(d, None), scale)
+        return jax.tree.map(least, scale)
 
 
 @jax.custom_jvp

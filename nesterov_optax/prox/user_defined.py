@@ -91,7 +91,7 @@ class Traced(Prox):
         return _rescaled(self.operator, u, step, scale)
 
     def tie(self, scale: Tree) -> Tree:
-        return least(scale, None)
+        return least(scale)
 
 
 def _rescaled(apply: Callable[..., Tree], u: Tree, step: jax.Array, scale: Tree) -> Tree:

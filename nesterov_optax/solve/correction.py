@@ -217,9 +217,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         # Each correction is a step, even one that takes no iteration, unless there is none to take.
         steps=run.steps + ((k.count == 0) & ~correction.small & ~spent).astype(jnp.int32),
         evaluations=run.evaluations + int(task.problem.operator is not None),
-        residual=jnp.where(
-            jnp.isinf(residual), stopping.relative(measured.length, run.size), residual
-        ),
+        residual=jnp.where(run.probe.valid | ~correction.small, residual, run.residual),
         line=run.line._replace(
             # Along a curved face, the subgradient turns with the step.
             bias=run.face if task.problem.ties_entries else run.line.bias,

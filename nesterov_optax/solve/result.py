@@ -36,6 +36,7 @@ class Result(NamedTuple):
         value: f + h there.
         aux: The objective's second output there, or None.
         residual: Newton's estimate of the relative distance to the solution, in scaled units.
+            It is infinite where none could be made.
         steps: The steps of the method, and the iterations of Newton's corrections.
         evaluations: Those of the objective, and products with its Hessian, checks included.
         status: A `Status`, as an integer array.

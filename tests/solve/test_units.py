@@ -99,15 +99,23 @@ def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
         )
 
 
-def test_groups_of_columns_of_any_size(eps):
+@pytest.mark.parametrize("kind", ["group_l2", "l2_ball"])
+def test_a_norm_of_columns_of_any_size(kind, eps):
+    """The residual is chosen so that the gradient at `truth` cancels a subgradient."""
     for seed in range(20):
         rng = np.random.default_rng(seed)
-        lengths = 10.0 ** rng.uniform(-2, 2, SHAPE)
+        lengths = 10.0 ** rng.uniform(-3, 3, SHAPE)
         truth = rng.normal(size=SHAPE) / lengths * [[1], [1], [1], [0]]
-        x = rng.normal(size=(50, 8)) * lengths.ravel()
-        pull = truth / np.linalg.norm(truth + (truth == 0), axis=1, keepdims=True)
-        y = x @ truth.ravel() + 50 * np.linalg.pinv(x.T) @ pull.ravel() * 0.01
-        found = nag.minimize(blended, 0 * truth, x, y, 1.0, 1.0, prox=prox.group_l2(0.01)).params
+        x = (rng.normal(size=(50, 8)) + rng.uniform(0, 3, 8)) * lengths.ravel()
+        axis, strength = (1 if kind == "group_l2" else None), lengths.min() / 10
+        norms = np.linalg.norm(truth, axis=axis, keepdims=True)
+        pull = strength * truth / np.where(norms > 0, norms, 1)
+        y = (
+            x @ truth.ravel()
+            + 50 * np.linalg.pinv((x / lengths.ravel()).T) @ (pull / lengths).ravel()
+        )
+        operator = prox.group_l2(strength) if kind == "group_l2" else prox.l2_ball(norms.item())
+        found = nag.minimize(blended, 0 * truth, x, y, 1.0, 1.0, prox=operator).params
         assert_allclose(found * lengths, truth * lengths, atol=allowed(eps) / 10)
 
 
