@@ -13,7 +13,7 @@ from jax.experimental.sparse.linalg import lobpcg_standard
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from nesterov_optax._core import arguments
+from nesterov_optax._core import arguments, programs
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
@@ -32,7 +32,7 @@ from nesterov_optax._core.trees import (
 )
 from nesterov_optax._core.vectors import norm
 from nesterov_optax.points import eval_params, lookahead_params, method_states
-from nesterov_optax.solve.objective import checked_objective
+from nesterov_optax.solve.objective import checked_objective, traced_objective
 
 Method: TypeAlias = Literal["sgd", "heavy_ball", "nesterov"]
 
@@ -123,14 +123,13 @@ def sharpness(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Array:
     params = widened(inexact_arrays(params, "params"))
     if optax.tree.size(params) == 0:
         raise ValueError("`params` holds no numbers, so there is no Hessian.")
-    template, arrays = arguments.separate((arguments.transparent(fun), args))
-    return _compiled_sharpness(template)(params, arrays)
+    objective = traced_objective(fun, params, args)
+    return _compiled_sharpness(jax.tree.structure(objective))(params, objective)
 
 
 @functools.lru_cache(maxsize=arguments.CACHED_PROGRAMS)
-def _compiled_sharpness(template: arguments.Template) -> Callable[..., jax.Array]:
-    def measure(params: Tree, arrays: list[Any]) -> jax.Array:
-        objective = checked_objective(*template.filled(arrays))
+def _compiled_sharpness(structure: Any) -> Callable[..., jax.Array]:
+    def measure(params: Tree, objective: programs.Program) -> jax.Array:
         point, unravel = ravel_pytree(real_parts(params))
         gradient = jax.grad(lambda x: objective(from_real_parts(unravel(x), params))[0])
         _, product = jax.linearize(gradient, point)

@@ -124,3 +124,14 @@ def test_trajectory_takes_any_optimizer():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_sharpness_reads_what_the_function_closes_over():
+    curvature = np.zeros(2)
+
+    def fun(x):
+        return curvature @ x**2 / 2
+
+    for value in (1.0, 3.0):
+        curvature[0] = value
+        assert nag.sharpness(fun, np.zeros(2)) == pytest.approx(value)

@@ -1,4 +1,4 @@
-"""Splits a call into the arrays that are traced and the rest, on which compilation is keyed."""
+"""Splits a call into the arrays that are traced, and the rest."""
 
 import functools
 from collections.abc import Iterable
@@ -60,7 +60,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def transparent(function: Any) -> Any:
-    """Opens a `functools.partial` into a pytree, so that a fresh but equal one compares equal."""
+    """Opens a `functools.partial` into a pytree, so that its arrays are traced like any others."""
     if type(function) is not functools.partial:
         return function
     return jax.tree_util.Partial(_call, function.func, *function.args, **function.keywords)

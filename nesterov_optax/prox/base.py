@@ -198,7 +198,7 @@ def shrink(x: jax.Array, length: jax.Array, threshold: jax.Array) -> jax.Array:
     return jnp.where(length < threshold, 0, shrunk)
 
 
-def over_leaves(
+def _over_leaves(
     reduce: Callable[..., jax.Array], combine: Callable[..., jax.Array], tree: Tree, axis: Axis
 ) -> jax.Array:
     """Reduces all leaves to a scalar, or the only leaf along `axis`."""
@@ -206,10 +206,16 @@ def over_leaves(
     return functools.reduce(combine, parts)
 
 
+total_of = functools.partial(_over_leaves, jnp.sum, jnp.add)
+largest_of = functools.partial(
+    _over_leaves, functools.partial(jnp.max, initial=-jnp.inf), jnp.maximum
+)
+
+
 def least(scale: Tree) -> Tree:
     """The least entry of all leaves, in the place of each."""
     dtype, smallest = scalar_dtype(scale), functools.partial(jnp.min, initial=jnp.inf)
-    common = over_leaves(
+    common = _over_leaves(
         smallest, jnp.minimum, jax.tree.map(lambda d: d.astype(dtype), scale), None
     )
     return jax.tree.map(lambda d: jnp.minimum(d, common.astype(d.dtype)), scale)

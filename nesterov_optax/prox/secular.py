@@ -1,6 +1,5 @@
-"""The secular equation, which a Euclidean norm leads to once its entries have scales of their own."""
+"""The secular equation, to which a Euclidean norm leads once each entry has its own scale."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,10 +7,7 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import ratio, root
-from nesterov_optax.prox.base import Axis, over_leaves
-
-_total = functools.partial(over_leaves, jnp.sum, jnp.add)
-_largest = functools.partial(over_leaves, functools.partial(jnp.max, initial=0), jnp.maximum)
+from nesterov_optax.prox.base import Axis, largest_of, total_of
 
 
 def secular_root(sizes: Tree, poles: Tree, axis: Axis) -> jax.Array:
@@ -22,8 +18,8 @@ def secular_root(sizes: Tree, poles: Tree, axis: Axis) -> jax.Array:
 
     def improved(s: jax.Array, sizes: Tree, poles: Tree) -> jax.Array:
         shares = jax.tree.map(lambda a, b: ratio(a, s + b, 0.0) ** 2, sizes, poles)
-        squared = _total(shares, axis)
-        slope = _total(jax.tree.map(lambda q, b: ratio(q, s + b, 0.0), shares, poles), axis)
+        squared = total_of(shares, axis)
+        slope = total_of(jax.tree.map(lambda q, b: ratio(q, s + b, 0.0), shares, poles), axis)
         return s + ratio((root(squared) - 1) * squared, slope, 0.0)
 
     fixed = jax.lax.stop_gradient((sizes, poles))
@@ -33,7 +29,7 @@ def secular_root(sizes: Tree, poles: Tree, axis: Axis) -> jax.Array:
         return s, jnp.any(s > carry[0])
 
     # Below this, one entry alone is too large.
-    start = _largest(jax.tree.map(jnp.subtract, *fixed), axis)
+    start = jnp.maximum(largest_of(jax.tree.map(jnp.subtract, *fixed), axis), 0)
     s, _ = jax.lax.while_loop(lambda carry: carry[1], rise, (start, ~jnp.all(jnp.isnan(start))))
     # Each step at the root doubles the order to which its derivatives are right.
     refined = improved(improved(s, sizes, poles), sizes, poles)

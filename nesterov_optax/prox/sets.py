@@ -21,11 +21,12 @@ from nesterov_optax.prox.base import (
     Prox,
     Sequences,
     fitted,
-    over_leaves,
+    largest_of,
     refuse_complex,
     sequences,
     squared,
     static,
+    total_of,
     with_length,
 )
 from nesterov_optax.prox.secular import secular_root
@@ -99,7 +100,7 @@ def _project(
         if all(isinstance(d, float) for d in jax.tree.leaves(scale)):
             return onto(u, jax.tree.map(lambda _: np.ones((), size.dtype), u), size, axis)
         scale = jax.tree.map(lambda d: d.astype(size.dtype), scale)
-        unit = _largest(scale, axis)
+        unit = largest_of(scale, axis)
         return onto(u, jax.tree.map(lambda d: d / unit, scale), size / unit, axis)
 
     if axis is not None:
@@ -108,10 +109,6 @@ def _project(
         raise ValueError(f"`{name}` must be a scalar unless `axis` is given, got {np.shape(size)}.")
     moved = in_one_dtype(u, scale, jnp.asarray(size).astype(scalar_dtype(u)))
     return jax.tree.map(lambda new, old: new.astype(old.dtype), moved, u)
-
-
-_total = functools.partial(over_leaves, jnp.sum, jnp.add)
-_largest = functools.partial(over_leaves, functools.partial(jnp.max, initial=-jnp.inf), jnp.maximum)
 
 
 @functools.partial(jax.jit, static_argnums=3)  # so that eager calls reuse the compiled loop
@@ -125,7 +122,7 @@ def _onto_simplex(tree: Tree, weights: Tree, total: jax.Array, axis: Axis) -> Tr
     def lowest_level(heights: Tree) -> jax.Array:
         """Any lower, and one entry alone would exceed `total`."""
         alone = jax.tree.map(lambda x, mass: x - total / mass, heights, masses)
-        return jax.lax.stop_gradient(_largest(alone, axis))
+        return jax.lax.stop_gradient(largest_of(alone, axis))
 
     # A shift changes nothing, but keeps a large input from drowning `total`.
     heights = jax.tree.map(jnp.divide, tree, weights)
@@ -136,7 +133,7 @@ def _onto_simplex(tree: Tree, weights: Tree, total: jax.Array, axis: Axis) -> Tr
         """The level that leaves `total` above it, if the entries below `floor` are dropped."""
         kept = jax.tree.map(lambda x, mass: jnp.where(x < floor, 0, mass), heights, masses)
         above = jax.tree.map(lambda x, mass: jnp.where(x < floor, 0, mass * x), heights, masses)
-        return (_total(above, axis) - total) / _total(kept, axis)
+        return (total_of(above, axis) - total) / total_of(kept, axis)
 
     fixed, fixed_total = jax.lax.stop_gradient((heights, total))
 
@@ -154,7 +151,7 @@ def _onto_simplex(tree: Tree, weights: Tree, total: jax.Array, axis: Axis) -> Tr
 
 def _onto_l1_ball(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> Tree:
     sizes = jax.tree.map(jnp.abs, tree)
-    inside = _total(jax.tree.map(jnp.multiply, weights, sizes), axis) <= radius
+    inside = total_of(jax.tree.map(jnp.multiply, weights, sizes), axis) <= radius
     return jax.tree.map(
         lambda x, size, wanted: jnp.where(inside, x, with_length(x, size, wanted)),
         tree,
@@ -167,10 +164,10 @@ def _onto_l2_ball(tree: Tree, weights: Tree, radius: jax.Array, axis: Axis) -> T
     if any(isinstance(w, jax.Array) for w in jax.tree.leaves(weights)):
         return _onto_ellipsoid(tree, weights, radius, axis)
     # In units of the largest entry, so that no square overflows or underflows.
-    top = jax.lax.stop_gradient(_largest(jax.tree.map(jnp.abs, tree), axis))
+    top = jax.lax.stop_gradient(largest_of(jax.tree.map(jnp.abs, tree), axis))
     unit = jnp.where(top > 0, top, 1)
     squares = jax.tree.map(lambda x: squared(x / unit.astype(x.dtype)), tree)
-    length = unit * root(_total(squares, axis))
+    length = unit * root(total_of(squares, axis))
     inside = (length <= radius) & (radius > 0)
     return jax.tree.map(lambda x: jnp.where(inside, x, with_length(x, length, radius)), tree)
 

@@ -58,7 +58,7 @@ def prepare(task: Task, run: Run) -> Run:
     near = pull <= stopping.tolerances(task).near * run.size
     worthwhile = jnp.where(
         run.correction.cut_short,
-        cheap & (narrow | problem.ties_entries) & (run.progress.cuts <= _CUTS),
+        cheap & (narrow | problem.is_curved) & (run.progress.cuts <= _CUTS),
         settled | cheap | ~run.progress.recent,
     )
     # At the start, a correction pays only if there may be nothing else to do.
@@ -220,7 +220,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         residual=jnp.where(run.probe.valid | ~correction.small, residual, run.residual),
         line=run.line._replace(
             # Along a curved face, the subgradient turns with the step.
-            bias=run.face if task.problem.ties_entries else run.line.bias,
+            bias=run.face if task.problem.is_curved else run.line.bias,
             step=measured.step,
             length=1 / (correction.samples + 1).astype(residual.dtype),
             tries=jnp.zeros_like(run.steps),

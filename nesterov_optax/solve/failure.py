@@ -21,8 +21,8 @@ _ADVICE = {
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"
     " minimum. This precision may be unable to resolve the answer, as with nearly collinear"
     " columns: center them, or enable float64. Otherwise `tol` may be too small, the point may be a"
-    " saddle without curvature, or the objective may overflow or not be smooth (a term such as |x| belongs in"
-    " `prox`)",
+    " saddle without curvature, or the objective may overflow or not be smooth (a term such as"
+    " |x| belongs in `prox`)",
     Status.NO_MINIMIZER: "the objective keeps falling, or levels out only by rounding, as {names}"
     " without end. A logistic loss does so on separated data. Add a penalty, such as"
     " `prox.elastic_net(0.0, 1e-3)`, or a bound",

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import optax
 
-from nesterov_optax._core import arguments, programs
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
 from nesterov_optax._core.trees import Scalar, Tree, inexact_arrays, widened
 from nesterov_optax.convex.auto_fista import auto_fista
@@ -16,7 +14,7 @@ from nesterov_optax.prox.base import Prox, checked
 from nesterov_optax.solve import driver
 from nesterov_optax.solve.failure import raising
 from nesterov_optax.solve.layout import Layout
-from nesterov_optax.solve.objective import checked_objective
+from nesterov_optax.solve.objective import traced_objective
 from nesterov_optax.solve.problem import Problem
 from nesterov_optax.solve.result import Result
 from nesterov_optax.solve.state import Task
@@ -43,8 +41,8 @@ def minimize(
     """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`, in one compiled loop.
 
     The parameters may be in any units: it scales them, runs `method`, and finishes by Newton's
-    method. It works under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over arrays
-    and the prox's numbers come from the solution's fixed point, and take no memory per step.
+    method. It works under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over
+    arrays and the prox's numbers come from the solution's fixed point, and take no memory per step.
 
     Args:
         fun: f, smooth and with a real scalar value. It is traced at every call, so what it
@@ -89,19 +87,9 @@ def minimize(
 
     prox = None if prox is None else prox.resolved(params)
     layout = Layout.of(params)
-    problem = Problem(layout, _traced(fun, params, args, has_aux), prox)
+    problem = Problem(layout, traced_objective(fun, params, args, has_aux), prox)
     result, marks = driver.solve(Task(problem, rule, tol, max_steps), params, progress)
     return raising(result, layout, marks) if throw else result
-
-
-def _traced(fun: Callable[..., Any], params: Tree, args: Tree, has_aux: bool) -> programs.Program:
-    template, arrays = arguments.separate((arguments.transparent(fun), args))
-
-    def objective(params: Tree, *arrays: Any) -> tuple[jax.Array, Any]:
-        fun, args = template.filled(arrays)
-        return checked_objective(fun, args, has_aux)(params)
-
-    return programs.trace(objective, params, bound=arrays)
 
 
 def _rule_of(method: Any, prox: Prox | None) -> Rule:

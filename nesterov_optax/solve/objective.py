@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nesterov_optax._core import arguments, programs
 from nesterov_optax._core.trees import Tree, inexact_arrays
 
 
@@ -34,3 +35,16 @@ def checked_objective(
         return inexact_arrays(value, "fun"), aux
 
     return objective
+
+
+def traced_objective(
+    fun: Callable[..., Any], params: Tree, args: tuple[Any, ...], has_aux: bool = False
+) -> programs.Program:
+    """`checked_objective` as a program, with the numbers that `fun` reads now."""
+    template, arrays = arguments.separate((arguments.transparent(fun), args))
+
+    def objective(params: Tree, *arrays: Any) -> tuple[jax.Array, Any]:
+        fun, args = template.filled(arrays)
+        return checked_objective(fun, args, has_aux)(params)
+
+    return programs.trace(objective, params, bound=arrays)

@@ -108,7 +108,7 @@ class Problem:
         one = jnp.ones((), self.layout.dtype)
         apply = functools.partial(self.prox, scale=scale)
         along: Vector = jax.jvp(apply, (z, one * step), (gradient, -one))[1]
-        if self.ties_entries:
+        if self.is_curved:
             # JAX's derivative of a user's operator may be wrong, as that of a bisection is.
             rough, rounding = free(rough), 16 * self.eps * (abs(z) / step + abs(gradient)).norm()
             along = where(abs(along - rough) <= rounding, along, rough)
@@ -116,7 +116,7 @@ class Problem:
 
     def first_kink(self, u: Vector, step: Vector, scale: Vector) -> jax.Array:
         """The least positive share of `step` that takes an entry just past a zero or a bound."""
-        if self.operator is None or self.ties_entries:
+        if self.operator is None or self.is_curved:
             return jnp.full((), jnp.inf, self.layout.dtype)
 
         def of_block(h: Separable, u: jax.Array, step: jax.Array, d: jax.Array) -> jax.Array:
@@ -144,14 +144,14 @@ class Problem:
         return each(of_block, Vector(self._separable), z, side, scale)
 
     @property
-    def ties_entries(self) -> bool:
-        """Whether some entries may have to share a scale, and h may be curved among them."""
+    def is_curved(self) -> bool:
+        """Whether h may bend among several entries, which then may also have to share a scale."""
         if self.operator is None or self._separable is not None:
             return False
         return not (self.layout.is_real and self.operator.is_polyhedral())
 
     def tie(self, scale: Vector) -> Vector:
-        if self.operator is None or not self.ties_entries:
+        if self.operator is None or not self.is_curved:
             return scale
         return self._packed(self.operator.tie(self._unpacked_scale(scale)))
 
@@ -208,7 +208,7 @@ class Problem:
     @functools.cached_property
     def _has_prox_jacobian(self) -> bool:
         operator = self.operator
-        if operator is None or not self.ties_entries:
+        if operator is None or not self.is_curved:
             return True
         return has_forward_derivative(
             lambda x: operator.apply(x, 1.0),

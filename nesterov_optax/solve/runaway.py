@@ -29,5 +29,5 @@ def has_run_away(task: Task, run: Run) -> jax.Array:
     straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
         drop / size < flat_curvature(eps) * size
     )
-    far = size > _FAR_OUT * (run.start / run.scale.own).norm(size)
+    far = size > _FAR_OUT * (run.start / run.scale.own).norm()
     return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)

@@ -48,7 +48,7 @@ def unscaled(problem: Problem, x: Vector) -> Scale:
     ones = x.filled(1)
     return Scale(
         ones,
-        ones if problem.ties_entries else None,
+        ones if problem.is_curved else None,
         x.filled(False, bool),
         x.filled(False, bool),
         ones,
@@ -106,9 +106,8 @@ def equilibrate(
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(_times_power_of_two, d, octaves), d)
-        return _Pass(
-            new, ~known, ~known | (balanced > old.first * _FADED) & ~first, last.passes + 1, changed
-        )
+        faded = ~known | ((balanced > old.first * _FADED) & ~first)
+        return _Pass(new, ~known, faded, last.passes + 1, changed)
 
     start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))
     own, blank, faded, passes, _ = jax.lax.while_loop(
@@ -116,7 +115,7 @@ def equilibrate(
     )
     scale = Scale(
         own,
-        problem.tie(own) if problem.ties_entries else None,
+        problem.tie(own) if problem.is_curved else None,
         blank,
         faded,
         choose(first, own, old.first),
@@ -146,7 +145,7 @@ def _row_lengths(problem: Problem, point: Point, d: Vector) -> Vector:
 
 def _penalty_curvature(problem: Problem, point: Point, scale: Scale) -> Vector | None:
     """The root of h's curvature in each entry, in the user's units, unless h has none."""
-    if not problem.ties_entries:
+    if not problem.is_curved:
         return None if problem.ridge is None else each(jnp.sqrt, problem.ridge)
     # Where the prox's Jacobian is δ, that curvature is (1 − δ)/δ.
     d = scale.d

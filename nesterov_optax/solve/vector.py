@@ -54,11 +54,8 @@ class Vector:
     def any(self) -> jax.Array:
         return functools.reduce(jnp.logical_or, map(jnp.any, self.blocks))
 
-    def norm(self, unit: jax.Array | None = None) -> jax.Array:
-        """A `unit` within a few powers of ten of the answer saves a pass over the entries."""
-        if unit is None:
-            return vectors.norm(self)
-        return jnp.sqrt((self / unit) @ (self / unit)) * unit
+    def norm(self) -> jax.Array:
+        return vectors.norm(self)
 
     def filled(self, value: Any, dtype: Any = None) -> "Vector":
         """A constant vector, sharded like this one."""

@@ -62,13 +62,8 @@ def survey(task: Task, run: Run) -> Run:
 
 def verify(task: Task, run: Run) -> Run:
     """Judges one point of the line. After the last, it says whether the solve has converged."""
-    trial, line, probe, correction, sides = (
-        run.trial,
-        run.line,
-        run.probe,
-        run.correction,
-        run.sides,
-    )
+    trial, line, probe = run.trial, run.line, run.probe
+    correction, sides = run.correction, run.sides
     distance = jnp.abs(line.length) * line.moved
     predicted = probe.curvature * distance * distance
     rise = trial.point.value - run.point.value
