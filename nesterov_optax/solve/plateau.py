@@ -33,6 +33,7 @@ _RAYS = (
 _BISECTIONS = 24
 _LEVELS = 4  # of the slope: the wall's edge, and three rises
 _RISES = (4, 30)  # the factor between levels, as large as the wall allows: its edge is jagged
+_SPENT = 1e-4  # of the start's value
 _NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
 
@@ -74,7 +75,10 @@ def _wanted(run: Run) -> jax.Array:
     unsettled = run.scale.blank | run.correction.restless | stalled | _is_underflowing(run)
     back = (_suspects(run) & unsettled).any() | ~jnp.all(run.sides.parabolic)
     kinds = [back & (abs(run.start) > 0).any(), back, doubtful, (run.scale.blank & run.free).any()]
-    return jnp.stack(kinds) & (converged | stalled)
+    # A solve may also spend its budget creeping down a tail, once it has lost nearly all its value.
+    creeping = (run.status == int(Status.MAX_STEPS)) & _suspects(run).any()
+    creeping &= jnp.abs(run.point.value) < _SPENT * run.start_value
+    return (jnp.stack(kinds) & (converged | stalled)).at[_TO_ORIGIN].max(creeping)
 
 
 def is_needed(run: Run) -> jax.Array:
@@ -85,8 +89,9 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
     """Returns the run with its last word on the status, and marks the entries that run away."""
     x, scale, d, wanted = run.point.x, run.scale, run.scale.d, _wanted(run)
     size, suspects = extent(run.size, run.point.value), _suspects(run)
-    # With no entry faded, one that Newton's method keeps moving may have begun far out.
-    suspects |= run.correction.restless & ~suspects.any()
+    # With none faded, an entry may have begun far out: one that keeps moving, or that u cannot see.
+    unseen = (abs(x) > 0) & (abs(x / scale.own) < task.problem.eps * run.size)
+    suspects |= (run.correction.restless | unseen) & ~suspects.any()
     in_bowl = (run.status == int(Status.CONVERGED)) & jnp.all(run.sides.parabolic)
     softest = abs(scale.weighted(run.probe.direction))
     kinds, lengths, measured = zip(*_RAYS, strict=True)

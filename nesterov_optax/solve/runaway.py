@@ -9,7 +9,7 @@ from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
 
 _LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
-_FAR_OUT = 1e3  # times the start's norm and value: a solve that ends here may have run away
+_FAR_OUT = 1e3  # times the start and its value: a solve that ends here may have run away
 
 
 def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
@@ -29,5 +29,5 @@ def has_run_away(task: Task, run: Run) -> jax.Array:
     straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
         drop / size < flat_curvature(eps) * size
     )
-    far = size > _FAR_OUT * (run.start / run.scale.own).norm()
+    far = (abs(point.x) > abs(run.start) * _FAR_OUT).any()
     return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)
