@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import largest, safe_range
-from nesterov_optax.solve import rounding
+from nesterov_optax.solve import rounding, runaway
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Run, Task, select
@@ -128,10 +128,12 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         )
 
     travel, zero = abs(x - run.start), jnp.zeros_like(run.steps)
+    gone = (run.status == int(Status.STALLED)) & runaway.has_run_away(task, run, stalled=True)
+    status = select((gone, Status.NO_MINIMIZER), otherwise=run.status)
     last = jax.lax.while_loop(
         lambda s: (s.ray < len(_RAYS)) & (s.status != int(Status.NO_MINIMIZER)),
         look,
-        _Survey(zero, run.status, travel >= task.problem.eps**0.5 * largest(travel), zero),
+        _Survey(zero, status, travel >= task.problem.eps**0.5 * largest(travel), zero),
     )
     return run._replace(
         status=last.status, evaluations=run.evaluations + last.evaluations

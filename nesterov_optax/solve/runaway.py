@@ -21,13 +21,16 @@ def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.
     return ~run.concave & (smooth - run.point.smooth < tangent - slack)
 
 
-def has_run_away(task: Task, run: Run) -> jax.Array:
-    """Whether the point is about to overflow, or has come down a slope that never curved."""
+def has_run_away(task: Task, run: Run, stalled: bool = False) -> jax.Array:
+    """Whether the point is about to overflow, or has come down a slope that never curved.
+
+    Rounding may stall a solve on such a slope before the slope is known to be quite straight.
+    """
     point, eps = run.point, task.problem.eps
     horizon = safe_range(point.x)[1] * eps
     drop, size = run.start_value - point.value, run.size
     straight = (drop > _FAR_OUT * jnp.abs(run.start_value)) & (
-        drop / size < flat_curvature(eps) * size
+        drop / size < (eps if stalled else flat_curvature(eps)) * size
     )
     far = (abs(point.x) > abs(run.start) * _FAR_OUT).any()
     return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)
