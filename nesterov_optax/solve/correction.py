@@ -205,6 +205,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
     unfinished = k.outcome == int(Outcome.RUNNING)
     missed = (measured.distance >= last.distance / 4).astype(jnp.int32)
     misses = jnp.where(record | unfinished | promising, 0, progress.misses + missed)
+    curved = task.problem.is_curved or task.problem.ridge is not None
     spent = run.steps >= task.max_steps
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
     hopeless |= ~met & (misses > _MISSES)
@@ -220,7 +221,7 @@ def _corrected(task: Task, run: Run, system: newton.System) -> Run:
         residual=jnp.where(run.probe.valid | ~correction.small, residual, run.residual),
         line=run.line._replace(
             # Along a curved face, the subgradient turns with the step.
-            bias=run.face if task.problem.is_curved else run.line.bias,
+            bias=run.face if curved else run.line.bias,
             step=measured.step,
             length=1 / (correction.samples + 1).astype(residual.dtype),
             tries=jnp.zeros_like(run.steps),
