@@ -18,7 +18,7 @@ from nesterov_optax.solve.vector import Vector, maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start: below this, an entry is no longer its own yardstick
 _NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
-_SAMPLES = 100  # noisy corrections that may be averaged
+_SAMPLES = 25  # noisy corrections that may be averaged
 _POLISHES = 24  # corrections beyond the tolerance, for entries that are small beside ‖u‖
 
 
@@ -90,6 +90,7 @@ def judge(task: Task, run: Run, measured: Measured) -> Verdict:
     noise = jnp.sqrt((last.noise**2 * (count - 1) + sample**2) / count)
     noise = jnp.where(samples > 1, noise, sample)
     residual = noise / jnp.sqrt(count)
+    residual = jnp.maximum(residual, noise / _SAMPLES**0.5)  # rounding also has a bias, which stays
     met = within | ((stagnant | averaging) & (residual <= limits.acceptable))
     small = noisy | (nearby & (length <= limits.near * size))
 

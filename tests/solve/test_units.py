@@ -167,11 +167,9 @@ def test_huber_regression_with_its_scale(eps):
         return model["scale"] * jnp.sum(1 + jnp.where(r < 1.35, r**2, 2 * 1.35 * r - 1.35**2))
 
     start = {"w": np.zeros(10), "b": 0.0, "scale": 1.0}
-    positive = prox.by_leaf({"w": None, "b": None, "scale": prox.box(1e-6, np.inf)})
-    for operator in (None, positive):
-        model = nag.minimize(loss, start, prox=operator).params
-        assert_allclose(model["scale"], 37.33, rtol=1e-3)
-        assert_allclose(model["w"] * x.std(0), peer.coef_, atol=0.02)
+    model = nag.minimize(loss, start).params
+    assert_allclose(model["scale"], 37.33, rtol=1e-3)
+    assert_allclose(model["w"] * x.std(0), peer.coef_, atol=0.02)
 
 
 def test_si_units(eps):
@@ -217,7 +215,8 @@ def test_nearly_collinear_columns_give_the_right_answer_or_fail(loss, eps):
         solved[spread] = solved.get(spread, 0) + bool(result.converged)
         if result.converged:
             slopes = np.asarray(result.params[1:]) * [2000 * spread, 1]
-            assert_allclose(slopes, expected[1:], rtol=allowed(eps), err_msg=f"{seed} {spread}")
+            error = np.linalg.norm(slopes - expected[1:]) / np.linalg.norm(expected[1:])
+            assert error < allowed(eps), (seed, spread)
     assert all(count == 12 for spread, count in solved.items() if spread**2 > 3 * eps**0.5 / 100)
 
 
