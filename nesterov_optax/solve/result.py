@@ -28,6 +28,22 @@ class Status(enum.IntEnum):
     NO_MINIMIZER = 4
 
 
+class History(NamedTuple):
+    """One entry for each check of a solve. Under `jit` or `vmap` it ends in −1 and NaN.
+
+    Attributes:
+        steps: Those taken so far.
+        evaluations: Those spent so far.
+        value: The objective.
+        residual: The last estimate, or infinity before the first.
+    """
+
+    steps: jax.Array
+    evaluations: jax.Array
+    value: jax.Array
+    residual: jax.Array
+
+
 class Result(NamedTuple):
     """The outcome of `minimize`.
 
@@ -41,6 +57,9 @@ class Result(NamedTuple):
         evaluations: Those of the objective, and products with its Hessian, checks included.
         status: A `Status`, as an integer array.
         converged: Whether the status is `CONVERGED`.
+        multipliers: For each of `terms`, the subgradient of its operator at the solution. For a
+            constraint, that is the rate at which the value falls as its bound is raised.
+        history: With `history=True`, the value and residual at each check.
     """
 
     params: Tree
@@ -51,6 +70,24 @@ class Result(NamedTuple):
     evaluations: jax.Array
     status: jax.Array
     converged: jax.Array
+    multipliers: tuple[Tree, ...] = ()
+    history: History | None = None
+
+
+class Path(NamedTuple):
+    """The outcome of `path`: `strengths`, and the fields of `Result` with an entry for each."""
+
+    strengths: jax.Array
+    params: Tree
+    value: jax.Array
+    aux: Any
+    residual: jax.Array
+    steps: jax.Array
+    evaluations: jax.Array
+    status: jax.Array
+    converged: jax.Array
+    multipliers: tuple[Tree, ...] = ()
+    history: None = None
 
 
 class ConvergenceError(RuntimeError):
