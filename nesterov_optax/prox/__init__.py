@@ -7,7 +7,7 @@ out of range cannot raise, and gives NaN.
 """
 
 from nesterov_optax.prox.base import Prox
-from nesterov_optax.prox.entrywise import box, elastic_net, l1, nonnegative
+from nesterov_optax.prox.entrywise import box, elastic_net, l1, nonnegative, pinball
 from nesterov_optax.prox.groups import group_l2
 from nesterov_optax.prox.parts import by_leaf
 from nesterov_optax.prox.sets import l1_ball, l2_ball, simplex
@@ -26,5 +26,6 @@ __all__ = [
     "l2_ball",
     "nonnegative",
     "nuclear",
+    "pinball",
     "simplex",
 ]

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from nesterov_optax._core.hyperparameters import NONNEGATIVE, numbers
 from nesterov_optax._core.trees import (
     Scalar,
     Tree,
@@ -58,6 +59,7 @@ class Separable(NamedTuple):
     l2: Any = None
     lower: Any = None
     upper: Any = None
+    l1_below: Any = None  # takes the place of `l1` where x < 0
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -106,6 +108,12 @@ class Prox:
         """The same operator with the user's functions called or traced, as they are now."""
         return self
 
+    def times(self, factor: ArrayLike) -> "Prox":
+        """The operator for `factor`·h. A constraint stays as it is, even at a factor of 0."""
+        if np.ndim(factor):
+            raise ValueError(f"`factor` must be a scalar, got shape {np.shape(factor)}.")
+        return Multiple(self, numbers("factor", factor, NONNEGATIVE))
+
     def separable(self, params: Tree) -> list[Separable] | None:
         """h on each leaf, if it has that form."""
         return None
@@ -117,6 +125,52 @@ class Prox:
     def ignores_layout(self) -> bool:
         """Whether h stays the same when the leaves are joined into one vector."""
         return False
+
+
+class Multiple(Prox):
+    """The prox of `factor`·h is that of h, at `factor` times the step."""
+
+    operator: Prox
+    factor: Any
+
+    def _times(self, number: Any, params: Tree) -> jax.Array:
+        dtype = scalar_dtype(params)
+        return jnp.asarray(number, dtype) * jnp.asarray(self.factor, dtype)
+
+    def apply(self, params: Tree, step: ArrayLike) -> Tree:
+        params = inexact_arrays(params, "params")
+        return self.operator.apply(params, self._times(step, params))
+
+    def _terms(self, params: Tree) -> list[jax.Array]:
+        return [self._times(self.operator.value(params), params)]
+
+    def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
+        return self.operator.apply_scaled(u, self._times(step, u), scale)
+
+    def tie(self, scale: Tree) -> Tree:
+        return self.operator.tie(scale)
+
+    def resolved(self, params: Tree) -> Prox:
+        return Multiple(self.operator.resolved(params), self.factor)
+
+    def separable(self, params: Tree) -> list[Separable] | None:
+        forms = self.operator.separable(params)
+        if forms is None:
+            return None
+
+        def multiplied(h: Separable) -> Separable:
+            strengths = {name: getattr(h, name) for name in ("l1", "l2", "l1_below")}
+            return h._replace(**jax.tree.map(lambda x: self._times(x, params), strengths))
+
+        # Leaves that share a form go on sharing it, which lets `minimize` keep it as scalars.
+        products = {key: multiplied(h) for key, h in {id(h): h for h in forms}.items()}
+        return [products[id(h)] for h in forms]
+
+    def is_polyhedral(self) -> bool:
+        return self.operator.is_polyhedral()
+
+    def ignores_layout(self) -> bool:
+        return self.operator.ignores_layout()
 
 
 class HasProx(NamedTuple):
@@ -156,6 +210,14 @@ def fitted(name: str, value: Any, like: jax.Array, axis: Axis = ()) -> jax.Array
             " number per leaf, and `jax.vmap` to try several."
         )
     return jnp.asarray(value).astype(scalar_dtype(like))
+
+
+def check_broadcast(**given: Any) -> None:
+    try:
+        np.broadcast_shapes(*map(np.shape, given.values()))
+    except ValueError as error:
+        names = " and ".join(f"`{name}`" for name in given)
+        raise ValueError(f"{names} must broadcast together: {error}") from None
 
 
 def refuse_complex(params: Tree, operator: str) -> None:

@@ -120,7 +120,7 @@ class Problem:
             return jnp.full((), jnp.inf, self.layout.dtype)
 
         def of_block(h: Separable, u: jax.Array, step: jax.Array, d: jax.Array) -> jax.Array:
-            kinks = [] if h.l1 is None else [jnp.where(h.l1 > 0, 0, u)]
+            kinks = [] if h.l1 is None else [jnp.where(_bends_at_zero(h), 0, u)]
             kinks += [] if h.lower is None else [h.lower / d, h.upper / d]
             shares = [(kink - u) / step for kink in kinks]
             ahead = [jnp.where(share > 0, share, jnp.inf) for share in shares]
@@ -138,8 +138,12 @@ class Problem:
             return z
 
         def of_block(h: Separable, z: jax.Array, side: jax.Array, d: jax.Array) -> jax.Array:
-            threshold = step * (d * h.l1)
-            return jnp.where((h.l1 > 0) & (z * jnp.sign(side) < threshold), 0, z)
+            sign, slope = jnp.sign(side), h.l1
+            if h.l1_below is not None:
+                above = jnp.where(side == 0, h.l1 == 0, side > 0)  # a flat side has no slope
+                sign = jnp.where(above, 1, -jnp.ones_like(z))
+                slope = jnp.where(above, h.l1, h.l1_below)
+            return jnp.where(_bends_at_zero(h) & (z * sign < step * (d * slope)), 0, z)
 
         return each(of_block, Vector(self._separable), z, side, scale)
 
@@ -196,7 +200,9 @@ class Problem:
             ]
             return layout.pack(leaves).blocks
 
-        fields = map(packed, zip(*forms, strict=True), (0.0, 0.0, -np.inf, np.inf))
+        if any(h.l1_below is not None for h in forms):
+            forms = [h._replace(l1_below=h.l1) if h.l1_below is None else h for h in forms]
+        fields = map(packed, zip(*forms, strict=True), Separable(0.0, 0.0, -np.inf, np.inf, 0.0))
         return dataclasses.replace(self, operator=_Packed(tuple(map(Separable, *fields))))
 
     @functools.cached_property
@@ -218,6 +224,10 @@ class Problem:
 
 class _Packed(Prox):
     blocks: tuple[Separable, ...]
+
+
+def _bends_at_zero(h: Separable) -> Any:
+    return h.l1 > 0 if h.l1_below is None else h.l1 + h.l1_below > 0
 
 
 def guarded(hessian: Linear) -> Linear:
