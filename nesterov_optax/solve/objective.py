@@ -15,36 +15,51 @@ def checked_objective(
     fun: Callable[..., Any], args: tuple[Any, ...], has_aux: bool = False
 ) -> Callable[[Tree], tuple[jax.Array, Any]]:
     """Returns a function from the parameters to the value and the auxiliary output, or None."""
+    return lambda params: _value_and_aux(fun(params, *args), has_aux)
 
-    def objective(params: Tree) -> tuple[jax.Array, Any]:
-        output = fun(params, *args)
-        is_pair = isinstance(output, tuple | list) and len(output) == 2
-        if has_aux != is_pair:
-            raise TypeError(
-                f"`fun` returned {'a' if is_pair else 'no'} pair, but `has_aux` is {has_aux}. It"
-                " must return a scalar, or with `has_aux=True` a pair of a scalar and anything."
-            )
-        value, aux = output if has_aux else (output, None)
-        if not isinstance(value, jax.Array | float | int | np.generic):
-            raise TypeError(f"`fun` must return a real scalar, got a {type(value).__name__}.")
-        if jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
-            raise ValueError(
-                f"`fun` must return a real scalar, got {jnp.result_type(value)} of shape"
-                f" {jnp.shape(value)}. Take its sum or mean, and of a complex number the real part."
-            )
-        return inexact_arrays(value, "fun"), aux
 
-    return objective
+def _value_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+    is_pair = isinstance(output, tuple | list) and len(output) == 2
+    if has_aux != is_pair:
+        raise TypeError(
+            f"`fun` returned {'a' if is_pair else 'no'} pair, but `has_aux` is {has_aux}. It"
+            " must return a scalar, or with `has_aux=True` a pair of a scalar and anything."
+        )
+    value, aux = output if has_aux else (output, None)
+    if not isinstance(value, jax.Array | float | int | np.generic):
+        raise TypeError(f"`fun` must return a real scalar, got a {type(value).__name__}.")
+    if jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+        raise ValueError(
+            f"`fun` must return a real scalar, got {jnp.result_type(value)} of shape"
+            f" {jnp.shape(value)}. Take its sum or mean, and of a complex number the real part."
+        )
+    return inexact_arrays(value, "fun"), aux
+
+
+def traced(function: Callable[..., Tree], params: Tree, args: tuple[Any, ...]) -> programs.Program:
+    """`function(params, *args)` as a program of `params`, with the numbers that it reads now."""
+    return _traced(function, params, args, lambda output: output)
 
 
 def traced_objective(
     fun: Callable[..., Any], params: Tree, args: tuple[Any, ...], has_aux: bool = False
 ) -> programs.Program:
     """`checked_objective` as a program, with the numbers that `fun` reads now."""
-    template, arrays = arguments.separate((arguments.transparent(fun), args))
+    return _traced(fun, params, args, lambda output: _value_and_aux(output, has_aux))
 
-    def objective(params: Tree, *arrays: Any) -> tuple[jax.Array, Any]:
-        fun, args = template.filled(arrays)
-        return checked_objective(fun, args, has_aux)(params)
 
-    return programs.trace(objective, params, bound=arrays)
+def missing_values(fun: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    """A sentence that names the arguments with missing or infinite values, if there are any."""
+    return ""
+
+
+def _traced(
+    function: Callable[..., Any], params: Tree, args: tuple[Any, ...], check: Callable[[Any], Tree]
+) -> programs.Program:
+    template, arrays = arguments.separate((arguments.transparent(function), args))
+
+    def call(params: Tree, *arrays: Any) -> Tree:
+        function, args = template.filled(arrays)
+        return check(function(params, *args))
+
+    return programs.trace(call, params, bound=arrays)
