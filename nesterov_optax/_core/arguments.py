@@ -55,7 +55,7 @@ def separate(tree: Tree) -> tuple[Template, list[Any]]:
 
 def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSU"
+        return leaf.dtype.kind not in "OSUTmM"
     return isinstance(leaf, jax.Array | float | complex)
 
 

@@ -46,6 +46,12 @@ class Program:
         """The shapes and dtypes of its arguments' leaves."""
         return [_shape(variable.aval) for variable in self.code.jaxpr.invars]
 
+    def entrywise_shapes(self) -> Iterator[set[tuple[int, ...]]]:
+        """The shapes of the operands of each operation that is neither a product nor a call."""
+        for eqn in _equations(self.code.jaxpr):
+            if eqn.primitive.name != "dot_general" and not [*core.jaxprs_in_params(eqn.params)]:
+                yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
+
     def reads_last_argument(self) -> bool:
         jaxpr = self.code.jaxpr
         return bool(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1])

@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._core import arguments, programs
+from nesterov_optax._core import programs
 from nesterov_optax._core.trees import Tree, inexact_arrays
+from nesterov_optax.solve.data import tracing
+from nesterov_optax.solve.data.explanations import missing_values
+
+__all__ = ["checked_objective", "missing_values", "traced", "traced_objective"]
 
 
 def checked_objective(
@@ -38,28 +42,11 @@ def _value_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
 
 def traced(function: Callable[..., Tree], params: Tree, args: tuple[Any, ...]) -> programs.Program:
     """`function(params, *args)` as a program of `params`, with the numbers that it reads now."""
-    return _traced(function, params, args, lambda output: output)
+    return tracing.trace(function, params, args, lambda output: output)
 
 
 def traced_objective(
     fun: Callable[..., Any], params: Tree, args: tuple[Any, ...], has_aux: bool = False
 ) -> programs.Program:
     """`checked_objective` as a program, with the numbers that `fun` reads now."""
-    return _traced(fun, params, args, lambda output: _value_and_aux(output, has_aux))
-
-
-def missing_values(fun: Callable[..., Any], args: tuple[Any, ...]) -> str:
-    """A sentence that names the arguments with missing or infinite values, if there are any."""
-    return ""
-
-
-def _traced(
-    function: Callable[..., Any], params: Tree, args: tuple[Any, ...], check: Callable[[Any], Tree]
-) -> programs.Program:
-    template, arrays = arguments.separate((arguments.transparent(function), args))
-
-    def call(params: Tree, *arrays: Any) -> Tree:
-        function, args = template.filled(arrays)
-        return check(function(params, *args))
-
-    return programs.trace(call, params, bound=arrays)
+    return tracing.trace(fun, params, args, lambda output: _value_and_aux(output, has_aux))
