@@ -139,6 +139,19 @@ def test_a_dense_row_and_column_cost_no_more_than_their_entries():
         assert "custom_call" not in lowered.lower(lowering_platforms=(platform,)).as_text()
 
 
+def test_an_operand_is_computed_once_and_not_for_each_non_zero(optimized):
+    program = traced(lambda w, x: x @ jnp.exp(w), W, (sparse.csr_array(np.ones((1000, 20))),))
+    compiled = jax.jit(lambda program, w: program(w)).lower(program, W).compile()
+    kernels = compiled.as_text().split("\n\n")
+    assert any(" exponential(" in kernel for kernel in kernels)
+    assert not any(" exponential(" in kernel and " gather(" in kernel for kernel in kernels)
+
+
+def test_a_matrix_is_converted_inside_jit():
+    x = sparse.csr_array(X)
+    close(jax.jit(lambda w: traced(both_products, w, (x,))(w))(W), both_products(W, X))
+
+
 @pytest.mark.parametrize("make", [BCOO.fromdense, BCSR.fromdense])
 def test_the_sparse_arrays_of_jax(make):
     close(run(lambda w, x: x @ w, W, make(X)), X @ W)

@@ -32,12 +32,13 @@ def converted(leaf: Any, name: str) -> Any:
         return leaf
     if np.ma.is_masked(leaf):
         raise DataError(
-            f"{name} has masked entries: {np.ma.count_masked(leaf):,} of {leaf.size:,}. Drop those"
-            " rows from every argument, or pass its `.filled(0)` and its mask as two arguments."
+            f"{name} has masked entries: {np.ma.getmaskarray(leaf).sum():,} of {leaf.size:,}."
+            " Drop those rows from every argument, or pass its `.filled(0)` and its mask apart."
         )
     if is_table(leaf):
         leaf = tables.as_numbers(leaf, name)
-    leaf = np.asarray(leaf)
+    if isinstance(leaf, np.ma.MaskedArray):
+        leaf = leaf.data
     return leaf.astype(float) if _would_wrap(leaf) else leaf
 
 

@@ -50,6 +50,9 @@ def _multiply(operand: jax.Array, *chunks: jax.Array, height: int) -> jax.Array:
     total = jnp.zeros((height, *operand.shape[1:]), operand.dtype)
     if not len(rows):
         return total
+    # XLA would fuse the operand's computation into the gathers, and repeat it for each non-zero.
+    # It does not fuse through a scatter, as it does through `optimization_barrier` on a CPU.
+    operand = operand.at[columns[0, :1]].add(0)
     values = jnp.expand_dims(values.astype(operand.dtype), range(2, operand.ndim + 1))
     unchecked: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     # Written out, the sum fuses with its gathers. A reduction takes twice as long.

@@ -10,6 +10,8 @@ from jax.experimental.sparse import BCOO
 
 from nesterov_optax.solve.data.product import Chunks, product
 
+_general: Any = BCOO  # JAX attaches its operators later, where type checkers cannot see them
+
 
 def from_scipy(matrix: Any) -> BCOO:
     """A copy in floats, without duplicates."""
@@ -72,7 +74,7 @@ class SparseMatrix(BCOO):
 
     def __matmul__(self, other: Any) -> Any:
         if not _is_dense(other, 1, 2):
-            return super().__matmul__(other)
+            return _general.__matmul__(self, other)
         if len(other) != self.shape[1]:
             raise TypeError(f"A product got incompatible shapes {self.shape} and {other.shape}.")
         operand = jnp.asarray(other)
@@ -81,18 +83,18 @@ class SparseMatrix(BCOO):
     dot = __matmul__
 
     def __rmatmul__(self, other: Any) -> Any:
-        return (self.T @ other.T).T if _is_dense(other, 1, 2) else super().__rmatmul__(other)
+        return (self.T @ other.T).T if _is_dense(other, 1, 2) else _general.__rmatmul__(self, other)
 
     def __mul__(self, other: Any) -> Any:
         if not _is_dense(other, 0):
-            return super().__mul__(other)
+            return _general.__mul__(self, other)
         factor = self._scaled(other)
         return SparseMatrix(self.shape, self._entries, self._by_row, self._by_column, factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> Any:
-        return self * (1 / other) if _is_dense(other, 0) else super().__truediv__(other)
+        return self * (1 / other) if _is_dense(other, 0) else _general.__truediv__(self, other)
 
     def __neg__(self) -> Any:
         return self * -1
