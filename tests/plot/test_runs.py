@@ -1,4 +1,4 @@
-"""The pictures, by the data that they put on their axes."""
+"""The pictures of runs and methods, by the data that they put on their axes."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
 from nesterov_optax import plot
+from tests.plot.support import lines
 
 START = np.array([10.0, 1.0])
 
@@ -18,18 +19,6 @@ def ravine(x):
 
 def race(rate, **methods):
     return {k: nag.trajectory(make(rate), ravine, START, steps=100) for k, make in methods.items()}
-
-
-def lines(ax):
-    assert ax.get_xlabel()
-    assert ax.get_ylabel()
-    ax.figure.draw_without_rendering()
-    return {line.get_label(): line.get_xydata() for line in ax.lines}
-
-
-@pytest.fixture
-def ax():
-    return Figure().subplots()
 
 
 @pytest.mark.parametrize("rate", [0.035, 0.07])  # huge but finite values, then NaN

@@ -1,0 +1,150 @@
+"""Trajectories and single steps, over the contours of an objective of two parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from nesterov_optax._core.trees import Tree, check_alike, inexact_arrays
+from nesterov_optax.diagnostics import Trajectory
+from nesterov_optax.momentum import heavy_ball
+from nesterov_optax.plot.canvas import (
+    COLOURS,
+    Axes,
+    Floats,
+    add_legend,
+    axes_or_new,
+    mark_divergence,
+    styles,
+)
+from nesterov_optax.plot.runs import as_rows, check_labelled, styled_run
+from nesterov_optax.points import lookahead_params
+
+
+def _flattened(params: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    point, unravel = ravel_pytree(params)
+    if point.size != 2 or jnp.iscomplexobj(point):
+        raise ValueError(
+            f"A contour plot needs exactly two real parameters, got {point.size} of type"
+            f" {point.dtype}. `plot.convergence` takes any number."
+        )
+    return point, unravel
+
+
+def _contours(ax: Axes, fun: Callable[[jax.Array], Any], points: Floats, square: bool) -> None:
+    """Frames `points`, and fills the frame with level curves."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    widest = np.max(high - low) or 1.0
+    half = 0.62 * (np.full(2, widest) if square else np.where(high > low, high - low, widest))
+    xs, ys = np.linspace((low + high) / 2 - half, (low + high) / 2 + half, 150, axis=1)
+    grid = np.stack(np.meshgrid(xs, ys), axis=-1)
+    heights = np.ma.masked_invalid(
+        np.asarray(jax.vmap(jax.vmap(fun))(jnp.asarray(grid)), np.float64)
+    )
+    if heights.count():
+        levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.05, 0.98, 12) ** 2))
+        ax.contour(xs, ys, heights, levels, colors="0.8", linewidths=0.7, linestyles="-", zorder=0)
+    ax.set(xlim=xs[[0, -1]], ylim=ys[[0, -1]], xlabel="θ₁", ylabel="θ₂")
+
+
+def paths(
+    fun: Callable[..., Any], runs: Mapping[str, Trajectory], *args: Any, ax: Axes | None = None
+) -> Axes:
+    """Draws the iterates of each run over the contours of `fun(params, *args)`.
+
+    The parameters must be two real numbers in all. A run that diverges is dashed, ends in a cross,
+    and does not set the scale.
+    """
+    check_labelled(runs)
+    drawn = []
+    for (label, run), look in zip(runs.items(), styles(), strict=False):
+        rows, style = styled_run(label, run, look)
+        _, unravel = _flattened(jax.tree.map(lambda leaf: leaf[0], run.params))
+        points = as_rows(run.params).astype(np.float64)
+        drawn.append((points[:rows], rows < len(points), style))
+    settled = [points[:1] if diverged else points for points, diverged, _ in drawn]
+    if all(diverged for _, diverged, _ in drawn):
+        settled = [points for points, _, _ in drawn]
+    ax = axes_or_new(ax)
+    _contours(ax, lambda x: fun(unravel(x), *args), np.concatenate(settled), square=False)
+    low, high = np.transpose([ax.get_xlim(), ax.get_ylim()])
+    for points, diverged, style in drawn:
+        if diverged:
+            outside = np.flatnonzero(np.any((points < low) | (points > high), axis=1))
+            if len(outside):  # cut the path where it leaves the frame
+                last, step = points[outside[0] - 1], points[outside[0]] - points[outside[0] - 1]
+                room = np.where(step > 0, high - last, low - last)[step != 0] / step[step != 0]
+                points = np.vstack([points[: outside[0]], last + room.min() * step])
+            mark_divergence(ax, points[-1, 0], points[-1, 1], style["color"])
+        ax.plot(*points.T, **style, alpha=0.9)
+        ax.plot(*points[0], "o", color="black", markersize=6)
+    add_legend(ax)
+    return ax
+
+
+def step(
+    fun: Callable[..., Any],
+    params: Tree,
+    velocity: Tree,
+    *args: Any,
+    learning_rate: float,
+    momentum: float = 0.9,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draws one step of Nesterov's method as arrows, beside that of heavy ball.
+
+    Both make the momentum jump βv from θ. Nesterov then follows the gradient at the look-ahead,
+    and heavy ball the one at θ.
+
+    Args:
+        fun: The objective, `fun(params, *args)`.
+        params: θ, two real numbers in all.
+        velocity: v, the last step's displacement.
+        *args: Further arguments of `fun`.
+        learning_rate: η.
+        momentum: β.
+        ax: Where to draw.
+    """
+    params, velocity = inexact_arrays(params, "params"), inexact_arrays(velocity, "velocity")
+    theta, unravel = _flattened(params)
+    check_alike(velocity, "velocity", params, "`params`", "It is their last displacement.")
+
+    def objective(point: jax.Array) -> Any:
+        return fun(unravel(point), *args)
+
+    optimizer = heavy_ball(learning_rate, momentum, convention="displacement")
+    moving = {
+        "velocity": _flattened(velocity)[0],
+        "heavy_ball_displacement_factor": jnp.asarray(momentum),
+    }
+    state = optax.tree.set(optimizer.init(theta), **moving)
+    lookahead = lookahead_params(state, theta)
+    new, heavy = (
+        theta + optimizer.update(jax.grad(objective)(at), state)[0] for at in (lookahead, theta)
+    )
+
+    ax = axes_or_new(ax)
+    _contours(ax, objective, np.array([theta, lookahead, new, heavy], np.float64), square=True)
+    for tail, head, colour, line, label in [
+        (theta, lookahead, "0.35", "-", "momentum jump βv"),
+        (lookahead, new, COLOURS[0], "-", "Nesterov: −η∇f(look-ahead)"),
+        (lookahead, heavy, COLOURS[1], "--", "heavy ball: −η∇f(θ)"),
+    ]:
+        look: dict[str, Any] = {"color": colour, "linestyle": line, "linewidth": 2}
+        arrow = look | {"arrowstyle": "-|>", "mutation_scale": 18, "shrinkA": 5, "shrinkB": 5}
+        ax.annotate("", tuple(head.tolist()), tuple(tail.tolist()), arrowprops=arrow)
+        ax.plot([], [], label=label, **look)
+    for point, colour, marker, label in [
+        (theta, "black", "o", "θ"),
+        (lookahead, "0.35", "D", "look-ahead θ + βv"),
+        (new, COLOURS[0], "s", "Nesterov's new θ"),
+        (heavy, COLOURS[1], "^", "heavy ball's new θ"),
+    ]:
+        ax.plot(*point, marker, color=colour, markersize=8, label=label)
+    ax.set_aspect("equal")
+    add_legend(ax)
+    return ax
