@@ -6,6 +6,7 @@ that a NaN stays a NaN.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, dataclass_transform
 
@@ -23,6 +24,7 @@ from nesterov_optax._core.trees import (
     leaf_name,
     scalar_dtype,
     widened,
+    working_dtype,
 )
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -42,9 +44,9 @@ def _register(cls: Any) -> None:
     fixed_names = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
     dynamic = [field.name for field in dataclasses.fields(cls) if field.name not in fixed_names]
 
-    def flatten(operator: Any) -> tuple[Any, Any]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(operator, name)) for name in dynamic]
-        return children, (cls, *(getattr(operator, name) for name in fixed_names))
+    def flatten(prox: Any) -> tuple[Any, Any]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(prox, name)) for name in dynamic]
+        return children, (cls, *(getattr(prox, name) for name in fixed_names))
 
     def unflatten(fixed: Any, children: Any) -> Any:
         return cls(**dict(zip([*fixed_names, *dynamic], [*fixed[1:], *children], strict=True)))
@@ -122,6 +124,10 @@ class Prox:
         """Whether h is piecewise linear on real numbers, and takes a scale for each entry."""
         return False
 
+    def slacks(self, params: Tree) -> list[jax.Array]:
+        """For a polyhedral h, arrays with an entry that crosses 0 at each of its kinks."""
+        return jax.tree.leaves(params)
+
     def ignores_layout(self) -> bool:
         """Whether h stays the same when the leaves are joined into one vector."""
         return False
@@ -169,6 +175,9 @@ class Multiple(Prox):
     def is_polyhedral(self) -> bool:
         return self.operator.is_polyhedral()
 
+    def slacks(self, params: Tree) -> list[jax.Array]:
+        return self.operator.slacks(params)
+
     def ignores_layout(self) -> bool:
         return self.operator.ignores_layout()
 
@@ -192,16 +201,28 @@ def checked(prox: Any, name: str = "`prox`") -> Prox | None:
     )
 
 
-def fitted(name: str, value: Any, like: jax.Array, axis: Axis = ()) -> jax.Array:
-    """`value` as a real array that broadcasts against `like` once `axis` has length 1."""
+def whole_axis(axis: Any) -> int:
+    try:
+        return operator.index(axis)
+    except TypeError:
+        raise TypeError(f"`axis` must be one integer here, got {axis!r}.") from None
+
+
+def check_axis(axis: Axis, like: jax.Array) -> list[int]:
+    """Returns the axes that `axis` names."""
     axes = range(like.ndim) if axis is None else np.atleast_1d(axis).astype(int)
     if any(not -like.ndim <= index < like.ndim for index in axes):
         raise ValueError(
             f"`axis`={axis} does not fit a leaf of shape {like.shape}. Use `prox.by_leaf` to"
             " choose the leaves."
         )
+    return list(axes)
+
+
+def fitted(name: str, value: Any, like: jax.Array, axis: Axis = ()) -> jax.Array:
+    """`value` as a real array that broadcasts against `like` once `axis` has length 1."""
     shape = np.array(like.shape, int)
-    shape[list(axes)] = 1
+    shape[check_axis(axis, like)] = 1
     pairs = zip(np.shape(value)[::-1], shape[::-1], strict=False)
     if np.ndim(value) > like.ndim or any(given not in (1, wanted) for given, wanted in pairs):
         raise ValueError(
@@ -220,11 +241,11 @@ def check_broadcast(**given: Any) -> None:
         raise ValueError(f"{names} must broadcast together: {error}") from None
 
 
-def refuse_complex(params: Tree, operator: str) -> None:
+def refuse_complex(params: Tree, what: str) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if is_complex(leaf.dtype):
             raise ValueError(
-                f"{operator} needs real numbers, but {leaf_name('params', path)} is complex. To"
+                f"{what} needs real numbers, but {leaf_name('params', path)} is complex. To"
                 " bound a modulus, use `prox.l2_ball` or `prox.l1_ball`."
             )
 
@@ -244,6 +265,31 @@ def _refuse_ambiguous(noted: Sequences, params: Tree) -> None:
                 " hold a number for each leaf, or be one array for all. For the first, use"
                 " `prox.by_leaf` with an operator for each leaf. For the second, pass an array."
             )
+
+
+def joined(tree: Tree) -> jax.Array:
+    """All entries of all leaves, in one vector."""
+    leaves = jax.tree.leaves(tree)
+    dtype = working_dtype(*(leaf.dtype for leaf in leaves))
+    return jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves] or [jnp.zeros(0, dtype)])
+
+
+def split_like(vector: jax.Array, tree: Tree) -> Tree:
+    """Undoes `joined`."""
+    leaves, structure = jax.tree.flatten(tree)
+    parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
+    return jax.tree.unflatten(
+        structure,
+        [
+            (part if is_complex(leaf.dtype) else part.real).astype(leaf.dtype).reshape(leaf.shape)
+            for part, leaf in zip(parts, leaves, strict=True)
+        ],
+    )
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    # An accelerator's default precision would leave a projection 10⁻³ off.
+    return jnp.matmul(a, b, precision="highest")
 
 
 def squared(x: jax.Array) -> jax.Array:

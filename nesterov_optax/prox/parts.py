@@ -49,7 +49,7 @@ class ByLeaf(Prox):
     parts: Tree
     choose: Callable[[Tree], Tree] | None = static()
 
-    def _paired(self, params: Tree) -> tuple[Any, list[tuple[Prox | None, Tree]]]:
+    def paired(self, params: Tree) -> tuple[Any, list[tuple[Prox | None, Tree]]]:
         parts = self.parts if self.choose is None else _checked_parts(self.choose(params))
         structure: Any  # JAX's annotations hide its methods
         chosen, structure = jax.tree.flatten(parts, is_leaf=_is_part)
@@ -63,31 +63,31 @@ class ByLeaf(Prox):
             ) from None
 
     def apply(self, params: Tree, step: ArrayLike) -> Tree:
-        structure, pairs = self._paired(inexact_arrays(params, "params"))
+        structure, pairs = self.paired(inexact_arrays(params, "params"))
         return structure.unflatten(x if part is None else part.apply(x, step) for part, x in pairs)
 
     def _terms(self, params: Tree) -> list[jax.Array]:
-        return [part.value(x) for part, x in self._paired(params)[1] if part is not None]
+        return [part.value(x) for part, x in self.paired(params)[1] if part is not None]
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
-        structure, pairs = self._paired(u)
+        structure, pairs = self.paired(u)
         return structure.unflatten(
             x if part is None else part.apply_scaled(x, step, d)
             for (part, x), d in zip(pairs, structure.flatten_up_to(scale), strict=True)
         )
 
     def tie(self, scale: Tree) -> Tree:
-        structure, pairs = self._paired(scale)
+        structure, pairs = self.paired(scale)
         return structure.unflatten(d if part is None else part.tie(d) for part, d in pairs)
 
     def resolved(self, params: Tree) -> Prox:
-        structure, pairs = self._paired(params)
+        structure, pairs = self.paired(params)
         parts = (part.resolved(x) if part and jax.tree.leaves(x) else None for part, x in pairs)
         return ByLeaf(structure.unflatten(parts), None)
 
     def separable(self, params: Tree) -> list[Separable] | None:
         forms: list[Separable] = []
-        for part, x in self._paired(params)[1]:
+        for part, x in self.paired(params)[1]:
             found = [Separable()] * len(jax.tree.leaves(x)) if part is None else part.separable(x)
             if found is None:
                 return None
@@ -97,3 +97,6 @@ class ByLeaf(Prox):
     def is_polyhedral(self) -> bool:
         parts = jax.tree.leaves(self.parts, is_leaf=_is_part)
         return self.choose is None and all(part is None or part.is_polyhedral() for part in parts)
+
+    def slacks(self, params: Tree) -> list[jax.Array]:
+        return [s for part, x in self.paired(params)[1] if part for s in part.slacks(x)]

@@ -13,7 +13,12 @@ from nesterov_optax._core.programs import Program, has_forward_derivative
 from nesterov_optax._core.trees import Scalar, Tree, epsilon
 from nesterov_optax._core.vectors import ratio
 from nesterov_optax.prox.base import Prox, Separable
-from nesterov_optax.prox.entrywise import apply_separable, separable_terms
+from nesterov_optax.prox.entrywise import (
+    apply_separable,
+    bends_at_zero,
+    separable_slacks,
+    separable_terms,
+)
 from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.vector import Vector, each, where
 
@@ -115,21 +120,21 @@ class Problem:
         return along + pinned
 
     def first_kink(self, u: Vector, step: Vector, scale: Vector) -> jax.Array:
-        """The least positive share of `step` that takes an entry just past a zero or a bound."""
+        """The least positive share of `step` that goes just past a zero, a bound or a tie."""
         if self.operator is None or self.is_curved:
             return jnp.full((), jnp.inf, self.layout.dtype)
 
-        def of_block(h: Separable, u: jax.Array, step: jax.Array, d: jax.Array) -> jax.Array:
-            kinks = [] if h.l1 is None else [jnp.where(_bends_at_zero(h), 0, u)]
-            kinks += [] if h.lower is None else [h.lower / d, h.upper / d]
-            shares = [(kink - u) / step for kink in kinks]
-            ahead = [jnp.where(share > 0, share, jnp.inf) for share in shares]
-            return jnp.min(functools.reduce(jnp.minimum, ahead, u + jnp.inf), initial=jnp.inf)
+        operator, forms = self.operator, self._separable
 
-        # The other polyhedral operators have their kinks at 0.
-        forms = self._separable or (Separable(l1=1.0),) * len(u.blocks)
-        firsts = each(of_block, Vector(forms), u, step, scale).blocks
-        first: jax.Array = functools.reduce(jnp.minimum, firsts)
+        def slacks(u: Vector) -> list[jax.Array]:
+            if forms is None:
+                return operator.slacks(self._unpacked(u * scale))
+            return jax.tree.leaves(each(separable_slacks, Vector(forms), u, scale))
+
+        first = jnp.full((), jnp.inf, self.layout.dtype)
+        for slack, rate in zip(*jax.jvp(slacks, (u,), (step,)), strict=True):
+            share = (-slack / rate).astype(first.dtype)
+            first = jnp.minimum(first, jnp.min(share, where=share > 0, initial=jnp.inf))
         return first * (1 + 16 * self.eps)
 
     def within_orthant(self, z: Vector, step: Scalar, side: Vector, scale: Vector) -> Vector:
@@ -143,7 +148,7 @@ class Problem:
                 above = jnp.where(side == 0, h.l1 == 0, side > 0)  # a flat side has no slope
                 sign = jnp.where(above, 1, -jnp.ones_like(z))
                 slope = jnp.where(above, h.l1, h.l1_below)
-            return jnp.where(_bends_at_zero(h) & (z * sign < step * (d * slope)), 0, z)
+            return jnp.where(bends_at_zero(h) & (z * sign < step * (d * slope)), 0, z)
 
         return each(of_block, Vector(self._separable), z, side, scale)
 
@@ -224,10 +229,6 @@ class Problem:
 
 class _Packed(Prox):
     blocks: tuple[Separable, ...]
-
-
-def _bends_at_zero(h: Separable) -> Any:
-    return h.l1 > 0 if h.l1_below is None else h.l1 + h.l1_below > 0
 
 
 def guarded(hessian: Linear) -> Linear:
