@@ -1,5 +1,6 @@
 """What a function sees in the place of a SciPy sparse matrix."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,13 +43,13 @@ class SparseMatrix(BCOO):
         entries: tuple[jax.Array, jax.Array, jax.Array],  # values, rows and columns
         by_row: Chunks,
         by_column: Chunks,
-        factor: Any = None,
+        factors: tuple[Any, ...] = (),
     ) -> None:
-        self.shape, self._entries, self._factor = shape, entries, factor
+        self.shape, self._entries, self._factors = shape, entries, factors
         self._by_row, self._by_column = by_row, by_column
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._entries, self._by_row, self._by_column, self._factor), self.shape
+        return (self._entries, self._by_row, self._by_column, self._factors), self.shape
 
     @classmethod
     def tree_unflatten(cls, aux_data: Any, children: Any) -> "SparseMatrix":
@@ -63,14 +64,14 @@ class SparseMatrix(BCOO):
         return jnp.stack(self._entries[1:], axis=1)
 
     def _scaled(self, array: jax.Array) -> jax.Array:
-        return array if self._factor is None else array * self._factor
+        return math.prod(self._factors, start=array)
 
     def transpose(self, axes: Sequence[int] | None = None) -> BCOO:
         if axes is not None:
             return super().transpose(axes)
         values, rows, columns = self._entries
         entries = values, columns, rows
-        return SparseMatrix(self.shape[::-1], entries, self._by_column, self._by_row, self._factor)
+        return SparseMatrix(self.shape[::-1], entries, self._by_column, self._by_row, self._factors)
 
     def __matmul__(self, other: Any) -> Any:
         if not _is_dense(other, 1, 2):
@@ -88,8 +89,8 @@ class SparseMatrix(BCOO):
     def __mul__(self, other: Any) -> Any:
         if not _is_dense(other, 0):
             return _general.__mul__(self, other)
-        factor = self._scaled(other)
-        return SparseMatrix(self.shape, self._entries, self._by_row, self._by_column, factor)
+        factors = (*self._factors, other)
+        return SparseMatrix(self.shape, self._entries, self._by_row, self._by_column, factors)
 
     __rmul__ = __mul__
 
