@@ -125,6 +125,116 @@ PENALTIES = [
 ]
 
 
+def nonnegative_l1(rng, unit, force):
+    _, x, subgradient, _ = nonnegative(rng, unit, force)
+    operator = prox.l1(force, nonnegative=True)
+    return Penalty(operator, x, subgradient + force, lambda x: force * x.sum())
+
+
+def pinball(rng, unit, force):
+    x, q = _sparse(rng, unit), rng.choice([0, 0.2, 0.5, 1], 4)
+    return Penalty(
+        prox.pinball(q, force),
+        x,
+        force * (q + (_signs(rng, x) - 1) / 2),
+        lambda x: force * np.maximum(q * x, (q - 1) * x).sum(),
+    )
+
+
+def _group_norms(x, labels):
+    """That of each entry's group, in each row."""
+    return np.sqrt(x**2 @ (labels[:, None] == labels))
+
+
+def sparse_group(rng, unit, force):
+    lasso = force / 2
+    labels, strengths = np.array([5, -1, 5, 5]), force * np.array([0.5, 2.0])
+    each, x = strengths[[1, 0, 1, 1]], _sparse(rng, unit)
+    norms = _group_norms(x, labels)
+    pulls = np.where(norms > 0, x / np.where(norms > 0, norms, 1), rng.uniform(-0.5, 0.5, SHAPE))
+    return Penalty(
+        prox.sparse_group(lasso, strengths, groups=labels),
+        x,
+        lasso * _signs(rng, x) + each * pulls,
+        lambda x: lasso * np.abs(x).sum() + np.sum(_group_norms(x, labels)[:, [1, 0]] @ strengths),
+    )
+
+
+def labelled_groups(rng, unit, force):
+    labels = np.array([3, 0, 3, 8, 0, 3])
+    x = unit * rng.normal(size=SHAPE) * (rng.random((9, 4)) < 0.7)[labels]
+    norms = _group_norms(x.T, labels).T
+    pulls = np.where(norms > 0, x / np.where(norms > 0, norms, 1), rng.uniform(-0.5, 0.5, SHAPE))
+    return Penalty(
+        prox.group_l2(force, 0, groups=labels),
+        x,
+        force * pulls,
+        lambda x: force * _group_norms(x.T, labels)[:, [0, 1, 3]].sum(),
+    )
+
+
+def sorted_l1(rng, unit, force):
+    """Entries of one size share their strengths, by any average of the ways to order them."""
+    x = unit * rng.choice(np.r_[0, 0, rng.random(5)], SHAPE) * rng.choice([-1, 1], SHAPE)
+    strengths = force * np.sort(rng.random(SIZE))[::-1]
+    ranks = [np.argsort(np.lexsort((rng.random(SIZE), -np.abs(x).ravel()))) for _ in range(20)]
+    return Penalty(
+        prox.sorted_l1(strengths),
+        x,
+        _signs(rng, x) * strengths[np.array(ranks)].mean(0).reshape(SHAPE),
+        lambda x: strengths @ np.sort(np.abs(x).ravel())[::-1],
+    )
+
+
+def _from_flows(flows):
+    """The gradient of Σ flowsᵢ·(xᵢ − xᵢ₋₁) down each column."""
+    return -np.diff(flows[1:], axis=0, prepend=0, append=0)
+
+
+def total_variation(rng, unit, force):
+    jumps = _sparse(rng, unit)
+    return Penalty(
+        prox.total_variation(force, axis=0),
+        np.cumsum(jumps, 0) + unit,
+        force * _from_flows(_signs(rng, jumps)),
+        lambda x: force * np.abs(np.diff(x, axis=0)).sum(),
+    )
+
+
+def monotone(rng, unit, force):
+    _, jumps, flows, _ = nonnegative(rng, unit, force)
+    return Penalty(prox.monotone(axis=0), np.cumsum(jumps, 0) - unit, _from_flows(flows))
+
+
+def capped_simplex(rng, unit, force):
+    outside, upper = rng.normal(size=SHAPE), rng.uniform(0.3, 1.5, 4)
+    x = np.clip(outside, 0, upper)
+    operator = prox.simplex(unit * x.sum(), upper=unit * upper)
+    return Penalty(operator, unit * x, force * (outside - x + rng.normal()))
+
+
+def affine(rng, unit, force):
+    matrix, x = rng.normal(size=(5, SIZE)), unit * rng.normal(size=SHAPE)
+    rows = np.r_[matrix, matrix[:1] - matrix[1:2]] * 10.0 ** rng.uniform(-6, 6, (6, 1))
+    subgradient = force * (rng.normal(size=5) @ matrix).reshape(SHAPE)
+    return Penalty(prox.affine(rows, rows @ x.ravel()), x, subgradient)
+
+
+def positive_semidefinite(rng, unit, force):
+    """Its point is square, unlike the others."""
+    vectors, skew = np.linalg.qr(rng.normal(size=(5, 5)))[0], rng.normal(size=(5, 5))
+    values = np.r_[1, rng.normal(size=4)]
+    x, below = (vectors * part(values, 0) @ vectors.T for part in (np.maximum, np.minimum))
+    return Penalty(prox.positive_semidefinite(), unit * x, force * (below + skew - skew.T))
+
+
+# tests/prox tries these alone and in `minimize`. The methods' tests need no more than the above.
+STRUCTURED = [
+    *(nonnegative_l1, pinball, labelled_groups, sparse_group, sorted_l1),
+    *(total_variation, monotone, capped_simplex, affine, positive_semidefinite),
+]
+
+
 def matrix_with_condition(rng, rows, columns, condition):
     """AᵀA has eigenvalues from 1/condition to 1, spread in one of three ways."""
     exponents = [np.linspace(0, 1, columns), rng.random(columns), rng.random(columns) < 0.5]

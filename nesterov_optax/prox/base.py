@@ -216,7 +216,7 @@ def check_axis(axis: Axis, like: jax.Array) -> list[int]:
             f"`axis`={axis} does not fit a leaf of shape {like.shape}. Use `prox.by_leaf` to"
             " choose the leaves."
         )
-    return list(axes)
+    return [int(index) for index in axes]
 
 
 def fitted(name: str, value: Any, like: jax.Array, axis: Axis = ()) -> jax.Array:

@@ -1,6 +1,7 @@
 """Penalties on groups of entries."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ from nesterov_optax.prox.base import (
 )
 from nesterov_optax.prox.entrywise import apply_separable, separable_terms
 from nesterov_optax.prox.secular import Grouping, secular_root
+
+_SHORT = 3  # entries, as in an image's gradient: XLA adds so few faster than it reduces them
 
 
 def group_l2(strength: ArrayLike, axis: Axis = -1, *, groups: Any = None) -> Prox:
@@ -70,6 +73,13 @@ class _Slices:
         return fitted("strength", strength, x, self.axis)
 
     def sums(self, x: jax.Array) -> jax.Array:
+        axes = check_axis(self.axis, x)
+        if (
+            len(axes) == 1
+            and 0 < x.shape[axes[0]] <= _SHORT
+            and not any(jax.typeof(x).sharding.spec)
+        ):
+            return functools.reduce(jnp.add, jnp.split(x, x.shape[axes[0]], axes[0]))
         return jnp.sum(x, self.axis, keepdims=True)
 
     def maxima(self, x: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def total_variation(strength: ArrayLike, axis: int = -1) -> Prox:
         [1. 1. 4.]
     """
     noted = sequences(strength=strength)
-    return TotalVariation(numbers("strength", strength, NONNEGATIVE), whole_axis(axis), noted)
+    return TotalVariation(whole_axis(axis), numbers("strength", strength, NONNEGATIVE), noted)
 
 
 def monotone(axis: int = -1) -> Prox:
@@ -75,18 +75,15 @@ def sorted_l1(strengths: ArrayLike) -> Prox:
 class _AlongAxis(Prox):
     """A cost on each difference along `axis`."""
 
+    axis: int = static()
+
     def _costs(self, x: jax.Array, step: jax.Array) -> tuple[Any, Any]:
         """Of a rise and of a fall, at `step`."""
         raise NotImplementedError
 
-    def _axis_of(self, x: jax.Array) -> int:
-        axis: int = self.axis  # type: ignore[attr-defined]
-        check_axis(axis, x)
-        return axis
-
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
         def of_leaf(x: jax.Array, d: Scalar) -> jax.Array:
-            axis = self._axis_of(x)
+            (axis,) = check_axis(self.axis, x)
             unit = shared(d, axis)
             weight = d / unit
             costs = self._costs(x, step.astype(x.dtype) * unit)
@@ -101,12 +98,11 @@ class _AlongAxis(Prox):
         return True
 
     def slacks(self, params: Tree) -> list[jax.Array]:
-        return [jnp.diff(x, axis=self._axis_of(x)) for x in jax.tree.leaves(params)]
+        return [jnp.diff(x, axis=check_axis(self.axis, x)[0]) for x in jax.tree.leaves(params)]
 
 
 class TotalVariation(_AlongAxis):
     strength: Any
-    axis: int = static()
     sequences: Sequences = static(default=())
 
     def _strength(self, x: jax.Array) -> jax.Array:
@@ -121,8 +117,6 @@ class TotalVariation(_AlongAxis):
 
 
 class Monotone(_AlongAxis):
-    axis: int = static()
-
     def _costs(self, x: jax.Array, step: jax.Array) -> tuple[Any, Any]:
         return 0.0, np.inf
 

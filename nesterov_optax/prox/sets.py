@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def simplex(total: ArrayLike = 1.0, axis: Axis = None, *, upper: ArrayLike | Non
     size, noted = numbers("total", total, NONNEGATIVE), sequences(total=total, upper=upper)
     if upper is None:
         return Simplex(size, axis, noted)
-    return CappedSimplex(size, numbers("upper", upper, _CAP), axis, noted)
+    return CappedSimplex(size, axis, noted, numbers("upper", upper, _CAP))
 
 
 def l1_ball(radius: ArrayLike, axis: Axis = None) -> Prox:
@@ -63,22 +63,31 @@ def l2_ball(radius: ArrayLike, axis: Axis = None) -> Prox:
 
 
 class _Set(Prox):
-    """A set whose size is its first field. It binds all leaves, or each slice along `axis`."""
+    """A set that binds all leaves jointly, or each slice along `axis`."""
+
+    size: Any
+    axis: Axis = static()
+    sequences: Sequences = static()
+    size_name: ClassVar[str] = "radius"
 
     def _onto(self, tree: Tree, weights: Tree, size: jax.Array, unit: Scalar) -> Tree:
         """Projects in u = x/(unit·weights). The weights are at most 1, and `size` is in `unit`."""
         raise NotImplementedError
 
-    def _size_and_axis(self) -> tuple[str, Any, Axis]:
-        (name, size), *_ = (fields := vars(self)).items()
-        if fields["axis"] is None and np.ndim(size):
+    def _check(self, params: Tree) -> None:
+        if self.axis is None and np.ndim(self.size):
             raise ValueError(
-                f"`{name}` must be a scalar unless `axis` is given, got {np.shape(size)}."
+                f"`{self.size_name}` must be a scalar unless `axis` is given, got"
+                f" {np.shape(self.size)}."
             )
-        return name, size, fields["axis"]
+
+    def resolved(self, params: Tree) -> Prox:
+        self._check(params)  # now, while the numbers are concrete
+        return self
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
-        name, size, axis = self._size_and_axis()
+        self._check(u)
+        name, size, axis = self.size_name, self.size, self.axis
 
         def in_one_dtype(u: Tree, scale: Tree, size: jax.Array) -> Tree:
             u = jax.tree.map(lambda x: x.astype(working_dtype(x.dtype, size.dtype)), u)
@@ -99,54 +108,45 @@ class _Set(Prox):
         return True
 
     def ignores_layout(self) -> bool:
-        return vars(self)["axis"] is None
+        return self.axis is None
 
 
 class Simplex(_Set):
-    total: Any
-    axis: Axis = static()
-    sequences: Sequences = static(default=())
+    size_name: ClassVar[str] = "total"
 
     def _onto(self, tree: Tree, weights: Tree, size: jax.Array, unit: Scalar) -> Tree:
         return _onto_simplex(tree, weights, size, self.axis)
 
-    def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
-        refuse_complex(u, "`prox.simplex`")
-        return super().apply_scaled(u, step, scale)
+    def _check(self, params: Tree) -> None:
+        refuse_complex(params, "`prox.simplex`")
+        super()._check(params)
 
 
-class CappedSimplex(_Set):
-    total: Any
+class CappedSimplex(Simplex):
     upper: Any
-    axis: Axis = static()
-    sequences: Sequences = static(default=())
 
     def _onto(self, tree: Tree, weights: Tree, size: jax.Array, unit: Scalar) -> Tree:
         caps = jax.tree.map(lambda x: fitted("upper", self.upper, x) / unit, tree)
         return _onto_capped_simplex(tree, weights, size, caps, self.axis)
 
-    def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
-        return _Set.apply_scaled(self.resolved(u), u, step, scale)
-
-    def resolved(self, params: Tree) -> "CappedSimplex":
+    def _check(self, params: Tree) -> None:
         """Refuses an empty set, which shows only once the number of entries is known."""
-        refuse_complex(params, "`prox.simplex`")
-        name, total, axis = self._size_and_axis()
-        if is_traced(total) or is_traced(self.upper):
-            return self
-        leaves = jax.tree.leaves(params)
-        for x in leaves:
-            fitted("upper", self.upper, x), fitted(name, total, x, axis)
-        caps = [np.broadcast_to(np.asarray(self.upper, float), x.shape) for x in leaves]
-        rooms = [np.sum(cap, axis, keepdims=axis is not None) for cap in caps]
-        least = np.asarray(total) * (1 - _SHORTFALL * epsilon(scalar_dtype(params)))
-        for room in [sum(rooms)] if axis is None else rooms:
+        super()._check(params)
+        if is_traced(self.size) or is_traced(self.upper):
+            return
+        rooms = []
+        for x in jax.tree.leaves(params):
+            fitted("upper", self.upper, x)
+            fitted("total", self.size, x, self.axis)
+            caps = np.broadcast_to(np.asarray(self.upper, float), x.shape)
+            rooms.append(np.sum(caps, self.axis, keepdims=self.axis is not None))
+        least = np.asarray(self.size) * (1 - _SHORTFALL * epsilon(scalar_dtype(params)))
+        for room in [sum(rooms)] if self.axis is None else rooms:
             if np.any(room < least):
                 raise ValueError(
-                    f"No point meets `prox.simplex`: the bounds in `upper` add up to"
-                    f" {np.min(room):g}, which is less than `total`={total}."
+                    "No point meets `prox.simplex`: the bounds in `upper` add up to"
+                    f" {np.min(room):g}, which is less than `total`={self.size}."
                 )
-        return self
 
     def slacks(self, params: Tree) -> list[jax.Array]:
         leaves = jax.tree.leaves(params)
@@ -157,19 +157,11 @@ class CappedSimplex(_Set):
 
 
 class L1Ball(_Set):
-    radius: Any
-    axis: Axis = static()
-    sequences: Sequences = static(default=())
-
     def _onto(self, tree: Tree, weights: Tree, size: jax.Array, unit: Scalar) -> Tree:
         return _onto_l1_ball(tree, weights, size, self.axis)
 
 
 class L2Ball(_Set):
-    radius: Any
-    axis: Axis = static()
-    sequences: Sequences = static(default=())
-
     def _onto(self, tree: Tree, weights: Tree, size: jax.Array, unit: Scalar) -> Tree:
         return _onto_l2_ball(tree, weights, size, self.axis)
 
