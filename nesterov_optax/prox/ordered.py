@@ -77,8 +77,8 @@ class _AlongAxis(Prox):
 
     axis: int = static()
 
-    def _costs(self, x: jax.Array, step: jax.Array) -> tuple[Any, Any]:
-        """Of a rise and of a fall, at `step`."""
+    def _costs(self, x: jax.Array, step: jax.Array, unit: Scalar) -> tuple[Any, Any]:
+        """Of a rise and of a fall, at `step`, for x in `unit`."""
         raise NotImplementedError
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
@@ -86,7 +86,7 @@ class _AlongAxis(Prox):
             (axis,) = check_axis(self.axis, x)
             unit = shared(d, axis)
             weight = d / unit
-            costs = self._costs(x, step.astype(x.dtype) * unit)
+            costs = self._costs(x, step.astype(x.dtype), unit)
             given = (jnp.broadcast_to(jnp.asarray(a, x.dtype), x.shape) for a in (weight, *costs))
             rows = [jnp.moveaxis(a, axis, -1) for a in (x, *given)]
             return jnp.moveaxis(_fused_rows(*rows), -1, axis) if x.size else x
@@ -112,12 +112,12 @@ class TotalVariation(_AlongAxis):
         pairs = zip(jax.tree.leaves(params), self.slacks(params), strict=True)
         return [self._strength(x) * jnp.abs(differences) for x, differences in pairs]
 
-    def _costs(self, x: jax.Array, step: jax.Array) -> tuple[Any, Any]:
-        return (step * self._strength(x),) * 2
+    def _costs(self, x: jax.Array, step: jax.Array, unit: Scalar) -> tuple[Any, Any]:
+        return (step * (unit * self._strength(x)),) * 2
 
 
 class Monotone(_AlongAxis):
-    def _costs(self, x: jax.Array, step: jax.Array) -> tuple[Any, Any]:
+    def _costs(self, x: jax.Array, step: jax.Array, unit: Scalar) -> tuple[Any, Any]:
         return 0.0, np.inf
 
 

@@ -24,6 +24,8 @@ from nesterov_optax.prox.base import (
     split_like,
 )
 
+_ROUNDING = 4  # eps·√n of the largest singular value: what rounding may leave of one that is 0
+
 
 def nuclear(strength: ArrayLike) -> Prox:
     """`strength` times the sum of the singular values of each leaf, which must be a matrix."""
@@ -110,7 +112,8 @@ def _nuclear_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 
 
 def _beyond_rounding(values: jax.Array) -> jax.Array:
-    return values > 2 * len(values) * epsilon(values.dtype) * jnp.max(values, initial=0)
+    noise: float = _ROUNDING * len(values) ** 0.5 * epsilon(values.dtype)
+    return values > noise * jnp.max(values, initial=0)
 
 
 @jax.custom_jvp
