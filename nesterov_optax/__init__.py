@@ -16,11 +16,14 @@ from nesterov_optax.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
-from nesterov_optax.solve.result import BadStartError, ConvergenceError, Result, Status
+from nesterov_optax.solve.path import path
+from nesterov_optax.solve.result import BadStartError, ConvergenceError, History, Path, Result, Status
 
 __all__ = [
     "BadStartError",
     "ConvergenceError",
+    "History",
+    "Path",
     "Result",
     "Status",
     "Trajectory",
@@ -35,6 +38,7 @@ __all__ = [
     "minimize",
     "nesterov",
     "optimal_hyperparameters",
+    "path",
     "pogm",
     "prox",
     "schedules",

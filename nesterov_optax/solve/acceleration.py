@@ -40,7 +40,7 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
 
     noise = rounding.of_value(task, run.point.value, run.size)
 
-    def step(_: jax.Array, last: Stretch) -> Stretch:
+    def step(index: jax.Array, last: Stretch) -> Stretch:
         u = last.lookahead
         value, gradient = jax.value_and_grad(problem.smooth)(u * d)
         tangent = run.point.gradient @ (u * d - run.point.x)
@@ -51,6 +51,9 @@ def accelerate(task: Task, run: Run, until: jax.Array) -> Run:
             return last._replace(best=state.iterate)
         # An adaptive method's iterate is an untried step, which may be far too long.
         value += problem.penalty(u * d)
+        if task.aim is not None:
+            is_midway = left - index == task.aim.stretch // 2
+            last = last._replace(midway=jnp.where(is_midway, last.lowest, last.midway))
         best = choose(value <= last.lowest + noise, u * d, last.best)
         return last._replace(best=best, lowest=jnp.fmin(value, last.lowest))
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, ratio
-from nesterov_optax.solve import krylov, newton, rounding, runaway, stopping
+from nesterov_optax.solve import krylov, newton, rounding, runaway, stopping, subproblem
 from nesterov_optax.solve.acceleration import FIRST_STRETCH
 from nesterov_optax.solve.krylov import Goal, Outcome
 from nesterov_optax.solve.problem import Linear
@@ -64,6 +64,8 @@ def prepare(task: Task, run: Run) -> Run:
     # At the start, a correction pays only if there may be nothing else to do.
     fresh = (run.stretch.length == FIRST_STRETCH) & ~run.probe.valid
     worthwhile = jnp.where(fresh, near, worthwhile)
+    if task.aim is not None:
+        worthwhile = run.stretch.length == 0
 
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
     surprise = ratio(jnp.abs(pull - run.correction.unmet), run.correction.pull, _FORCING)
@@ -93,9 +95,11 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
         before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
     )
-    goal = choose(
-        probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), _goal(task, run)
-    )
+    if task.aim is not None:
+        left = before + jnp.minimum(task.max_steps, task.aim.deadline) - run.steps
+        budget = jnp.where(probing, task.aim.allowance // 4 + min(run.start.size, 256), left)
+    goal = _goal(task, run) if task.aim is None else subproblem.goal(task, run)
+    goal = choose(probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), goal)
     limit = jnp.minimum(budget, before + (until - run.evaluations))
     k = krylov.advance(run.krylov, system.symmetric, goal, limit, problem.eps, problem.hessian_eps)
     ended = (k.outcome != int(Outcome.RUNNING)) | (k.count >= budget)
@@ -105,7 +109,8 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         steps=run.steps + jnp.where(probing, 0, k.count - before),
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )
-    finished = choose(probing, _probed(run, system), _corrected(task, run, system))
+    judge = _corrected if task.aim is None else subproblem.corrected
+    finished = choose(probing, _probed(task, run, system), judge(task, *_measured(task, run, system)))
     return choose(ended, finished, run)
 
 
@@ -127,7 +132,7 @@ def _goal(task: Task, run: Run) -> Goal:
     return Goal(enough, run.correction.forcing * pull, _UNSOLVED * softest)
 
 
-def _probed(run: Run, system: newton.System) -> Run:
+def _probed(task: Task, run: Run, system: newton.System) -> Run:
     """The solution for a random target leans towards the softest direction."""
     k = run.krylov
     solved, unfinished = k.outcome == int(Outcome.SOLVED), k.outcome == int(Outcome.RUNNING)
@@ -139,7 +144,9 @@ def _probed(run: Run, system: newton.System) -> Run:
         direction=system.free(run.scale.unweighted(direction)),
         curvature=jnp.where(solved | unfinished, k.softest, k.curvature),
         flat=~(solved | unfinished),
+        complete=~unfinished,
     )
+    unfinished &= task.aim is None  # a round's probe has a budget, and says what it has seen
     last = run.correction
     unseen = jnp.where(probe.flat, 0, last.unmet / probe.curvature)
     running = run.status == RUNNING
@@ -193,9 +200,8 @@ def _measured(task: Task, run: Run, system: newton.System) -> tuple[Run, stoppin
     return run, stopping.Measured(step, length, distance, holds)
 
 
-def _corrected(task: Task, run: Run, system: newton.System) -> Run:
+def _corrected(task: Task, run: Run, measured: stopping.Measured) -> Run:
     """Sends a correction to the line search, unless corrections have stopped paying."""
-    run, measured = _measured(task, run, system)
     k, last, progress = run.krylov, run.correction, run.progress
     correction, residual, met, nearby, promising = stopping.judge(task, run, measured)
 

@@ -12,11 +12,9 @@ import numpy as np
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.trees import Tree
-from nesterov_optax.solve import implicit, loop, plateau
-from nesterov_optax.solve.problem import Problem
 from nesterov_optax.solve.progress import ProgressBar, over_lanes
-from nesterov_optax.solve.result import Result, Status
-from nesterov_optax.solve.state import Phase, Run, Task
+from nesterov_optax.solve.single import Single
+from nesterov_optax.solve.sweep import Sweep
 from nesterov_optax.solve.vector import Vector
 
 _NO_PAUSE = np.iinfo(np.int32).max
@@ -44,45 +42,34 @@ def _compiled(function: Callable[..., Any], outermost: bool) -> Any:
     return jax.jit(at_full_precision, compiler_options=_quick_compilation() if outermost else None)
 
 
-def _prepared(task: Task, x: Vector) -> Task:
-    problem = task.problem.prepared(x)
-    return task._replace(problem=problem, max_steps=jnp.asarray(task.max_steps, jnp.int32))
-
-
 class _Pause(NamedTuple):
     """Over all lanes of a `vmap`, so that it is concrete wherever `jit` is not in use."""
 
     running: jax.Array
-    on_plateau: jax.Array
+    doubtful: jax.Array
 
 
 class _Programs:
-    """Those of one kind of task. They are freed with it."""
+    """Those of one kind of job. They are freed with it."""
 
-    def __init__(self, progress: bool, outermost: bool) -> None:
-        bar = ProgressBar() if progress else None
+    def __init__(self, kind: Any, progress: bool, outermost: bool) -> None:
+        names = ("path", "strength") if kind is Sweep else ("minimize", "step")
+        report = ProgressBar(*names).report if progress else None
         self.allowance: float = _FIRST_ALLOWANCE  # the evaluations between pauses
 
-        def start(task: Task, params: Tree) -> Run:
-            task, params = jax.lax.stop_gradient((task, params))
-            if task.problem.operator is not None:  # for its checks of shapes
-                jax.eval_shape(task.problem.operator.apply, params, 0.0)
-            x = task.problem.layout.pack(params)
-            return loop.start(_prepared(task, x), x)
+        def start(job: Any, params: Tree) -> Any:
+            return kind.start(*jax.lax.stop_gradient((job, params)))
 
-        def advance(task: Task, run: Run, allowance: jax.Array) -> tuple[Run, _Pause]:
-            task = _prepared(jax.lax.stop_gradient(task), run.start)
-            report = None if bar is None else functools.partial(bar.report, task.max_steps)
-            until = run.evaluations + jnp.minimum(allowance, _NO_PAUSE - run.evaluations)
-            run = loop.advance(task, run, until, report)
-            return run, _Pause(*over_lanes(run.phase != int(Phase.DONE), plateau.is_needed(run)))
+        def advance(job: Any, state: Any, allowance: jax.Array) -> tuple[Any, _Pause]:
+            until = state.evaluations + jnp.minimum(allowance, _NO_PAUSE - state.evaluations)
+            state = state.advanced(jax.lax.stop_gradient(job), until, report)
+            return state, _Pause(*over_lanes(state.running, state.is_doubtful))
 
-        def examine(task: Task, run: Run) -> tuple[jax.Array, jax.Array, Vector]:
-            run, marks = plateau.examine(_prepared(jax.lax.stop_gradient(task), run.start), run)
-            return run.status, run.evaluations, marks
+        def examine(job: Any, state: Any) -> Any:
+            return state.examined(jax.lax.stop_gradient(job))
 
-        def finish(problem: Problem, run: Run) -> Result:
-            return _result(problem, run)
+        def finish(job: Any, state: Any) -> Any:
+            return state.finished(job)
 
         self.start, self.advance, self.examine, self.finish = (
             _compiled(f, outermost) for f in (start, advance, examine, finish)
@@ -90,20 +77,20 @@ class _Programs:
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _programs(structure: Any, progress: bool, outermost: bool) -> _Programs:
-    return _Programs(progress, outermost)
+def _programs(kind: Any, structure: Any, progress: bool, outermost: bool) -> _Programs:
+    return _Programs(kind, progress, outermost)
 
 
-def solve(task: Task, params: Tree, progress: bool) -> tuple[Result, Vector | None]:
-    """Returns the result, and marks on the entries that run away, if any may."""
+def solve(kind: type[Single | Sweep], job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
+    """Runs a `Task` or a `Plan`. Returns the result, and marks on the entries that run away."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
-    leaves, structure = jax.tree.flatten((task, params))
-    programs = _programs(structure, progress, not staged and not any(map(is_traced, leaves)))
-    run = programs.start(task, params)
+    leaves, structure = jax.tree.flatten((job, params))
+    programs = _programs(kind, structure, progress, not staged and not any(map(is_traced, leaves)))
+    state = programs.start(job, params)
     while True:
         started = time.perf_counter()
-        run, pause = programs.advance(
-            task, run, np.int32(_NO_PAUSE if staged else programs.allowance)
+        state, pause = programs.advance(
+            job, state, np.int32(_NO_PAUSE if staged else programs.allowance)
         )
         if staged or not pause.running:
             break
@@ -111,26 +98,6 @@ def solve(task: Task, params: Tree, progress: bool) -> tuple[Result, Vector | No
         if jax.process_count() == 1:
             allowance = programs.allowance * min(_SECONDS / (time.perf_counter() - started), 32)
             programs.allowance = np.clip(allowance, _FIRST_ALLOWANCE / 8, _NO_PAUSE // 2)
-    marks = None
-    if staged or pause.on_plateau:
-        status, evaluations, marks = programs.examine(task, run)
-        run = run._replace(status=status, evaluations=evaluations)
-    return programs.finish(task.problem, run), marks
-
-
-def _result(problem: Problem, run: Run) -> Result:
-    x, scale = jax.lax.stop_gradient((run.point.x, run.scale))
-    params = problem.layout.unpack(implicit.solution(problem, x, scale))
-    pushed = implicit.pushed(problem, x, scale)
-    value = problem.objective(problem.layout.unpack(pushed))[0]
-    aux = problem.objective(params)[1]
-    return Result(
-        params=params,
-        value=value + jnp.asarray(problem.prepared(x).penalty(pushed), value.dtype),
-        aux=aux,
-        residual=run.residual,
-        steps=run.steps,
-        evaluations=run.evaluations + (1 if aux is None else 2),
-        status=run.status,
-        converged=run.status == int(Status.CONVERGED),
-    )
+    if staged or pause.doubtful:
+        state = programs.examine(job, state)
+    return programs.finish(job, state)  # type: ignore[no-any-return]

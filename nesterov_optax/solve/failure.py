@@ -1,7 +1,8 @@
 """How a failed solve is reported, at once or when a traced program runs."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,69 +12,115 @@ from jax.interpreters import batching, mlir
 
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax.solve.layout import Layout
-from nesterov_optax.solve.result import BadStartError, ConvergenceError, Result, Status
+from nesterov_optax.solve.result import BadStartError, ConvergenceError, Path, Result, Status
 from nesterov_optax.solve.vector import Vector, each
 
-_NAMED = 8  # entries in a message
+_NAMED = 8  # entries or strengths in a message
 
 _ADVICE = {
     Status.MAX_STEPS: "it spent `max_steps`. Raise that or `tol`",
+    Status.NONFINITE: "the objective's value or gradient is not finite at the start.{missing} Check"
+    " the data for NaN and the prox's numbers, and start inside the objective's domain",
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"
     " minimum. This precision may be unable to resolve the answer, as with nearly collinear"
     " columns: center them, or enable float64. Otherwise `tol` may be too small, the point may be a"
     " saddle without curvature, or the objective may overflow or not be smooth (a term such as"
-    " |x| belongs in `prox`)",
+    " |x| belongs in `prox` or `terms`)",
     Status.NO_MINIMIZER: "the objective keeps falling, or levels out only by rounding, as {names}"
     " without end. A logistic loss does so on separated data. Add a penalty, such as"
     " `prox.elastic_net(0.0, 1e-3)`, or a bound",
+    Status.INFEASIBLE: "the problem is infeasible: no point meets all the constraints in `terms`"
+    " and `prox`. The last point is about as near to them as any, and the largest `multipliers`"
+    " show which ones conflict",
 }
+_NO_LARGEST = (
+    "path found no largest strength: either no strength brings the penalty to 0, as under a ridge,"
+    " or it is 0 at every strength, as under a constraint or with nothing to fit. Pass an array of"
+    " `strengths`."
+)
+_NO_DERIVATIVE = (
+    "minimize cannot differentiate this solution. It or the multipliers of its `terms` are not"
+    " unique, or an entry of a term is too near a kink to tell its side, so the derivative may not"
+    " exist. If the problem is not degenerate, lower `tol` or enable float64. The derivative of"
+    " `value` alone is always available from `jax.grad`."
+)
+
+_Outcome = TypeVar("_Outcome", Result, Path)
 
 
-def _raise_failure(result: Result, layout: Layout, marks: Vector | None, hint: str) -> None:
-    """Raises for the first lane that failed. Leading axes are those of `vmap`."""
-    failed = np.argwhere(np.asarray(result.status) != Status.CONVERGED)
-    if not len(failed):
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
+
+
+def _raise_failure(result: Any, marks: Vector, layout: Layout, missing: str, hint: str) -> None:
+    """Raises for the first solve that failed. Leading axes are those of `vmap`."""
+    failing = np.asarray(result.status) != Status.CONVERGED
+    if not failing.any():
         return
-    lane = tuple(failed[0].tolist())
-    status, steps = Status(int(result.status[lane])), int(result.steps[lane])
-    which = (
-        f" in {len(failed)} of {result.status.size} lanes, first in {list(lane)}" if lane else ""
+    first = tuple(np.argwhere(failing)[0].tolist())
+    status, is_path = Status(int(result.status[first])), isinstance(result, Path)
+    lane, lanes = (first[:-1], failing.any(-1)) if is_path else (first, failing)
+    which = f" in {lanes.sum()} of {lanes.size} lanes, first in {list(lane)}" if lane else ""
+    names = layout.marked_names(each(lambda block: np.asarray(block)[first], marks))
+    advice = _ADVICE[status].format(
+        names=_listed(names) + (" runs away" if len(names) == 1 else " run away"),
+        missing=missing and f" {missing}",
     )
+    caller = "path" if is_path else "minimize"
     if status == Status.NONFINITE:
-        raise BadStartError(
-            f"minimize failed{which}: the objective's value or gradient is not finite at the start."
-            " Check the data for NaN and the prox's numbers, and start inside the objective's"
-            " domain.",
-            result,
-        )
-    advice = _ADVICE[status]
-    if marks is not None and status == Status.NO_MINIMIZER:
-        names = layout.marked_names(each(lambda block: np.asarray(block)[lane], marks))
-        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-        verb = " runs away" if len(names) == 1 else " run away"
-        advice = advice.format(names=", ".join(names[:_NAMED]) + more + verb)
+        raise BadStartError(f"{caller} failed{which}: {advice}.", result)
+    if is_path:
+        strengths = np.asarray(result.strengths)[lane]
+        if np.isnan(strengths[first[-1]]):
+            raise ValueError(_NO_LARGEST)
+        failed = [f"strengths[{i}] = {strengths[i]:.4g}" for i in np.flatnonzero(failing[lane])]
+        which += f" at {_listed(failed)}"
     raise ConvergenceError(
-        f"minimize did not converge{which} ({status.name} after {steps} steps, residual"
-        f" {result.residual[lane]:.2g}): {advice}. {hint}",
+        f"{caller} did not converge{which} ({status.name} after {result.steps[first]} steps,"
+        f" residual {result.residual[first]:.2g}): {advice}. {hint}",
         result,
     )
 
 
-def raising(result: Result, layout: Layout, marks: Vector | None) -> Result:
+def raising(
+    result: _Outcome, marks: Vector, layout: Layout, missing: Callable[[], str]
+) -> _Outcome:
     """Returns `result` if it converged. Otherwise raises, now or when the traced program runs."""
+    kept = "The other answers are" if isinstance(result, Path) else "The last point is"
     if not is_traced(result.status):
-        if not result.converged:
+        if not np.all(result.converged):
             settled = jax.tree.map(
                 lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, result
             )
-            _raise_failure(settled, layout, marks, "The last point is in this error's `result`.")
+            _raise_failure(settled, marks, layout, missing(), f"{kept} in this error's `result`.")
         return result
 
-    summary = jax.lax.stop_gradient((result._replace(params=None, aux=None), marks))
-    leaves, structure = jax.tree.flatten(summary)
-    passed = _check_p.bind(*leaves, structure=structure, layout=layout)
+    summary = result._replace(params=None, aux=None, multipliers=(), history=None)
+    leaves, structure = jax.tree.flatten(jax.lax.stop_gradient((summary, marks)))
+    passed = _check_p.bind(*leaves, check=_Converged(structure, layout))
     # Every output depends on the check, so that it cannot be removed as dead code.
-    return Result(*jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result))
+    return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result)  # type: ignore[no-any-return]
+
+
+class _Converged(NamedTuple):
+    structure: Any
+    layout: Layout
+
+    def __call__(self, *leaves: Any) -> None:
+        summary, marks = self.structure.unflatten(leaves)
+        hint = "Pass `throw=False` to get the status and the last point instead."
+        _raise_failure(summary, marks, self.layout, "", hint)
+
+
+def refusing_derivative(sound: jax.Array) -> jax.Array:
+    """Returns `sound` if it is true. Otherwise raises, now or when the traced program runs."""
+    return sound & _check_p.bind(sound, check=_differentiable)  # type: ignore[no-any-return]
+
+
+def _differentiable(sound: Any) -> None:
+    if not np.all(sound):
+        raise ValueError(_NO_DERIVATIVE)
 
 
 # `jax.pure_callback` runs on one device, and when it raises there the others wait for it for ever.
@@ -81,10 +128,8 @@ def raising(result: Result, layout: Layout, marks: Vector | None) -> Result:
 _check_p = core.Primitive("minimize_check")
 
 
-def _check(*leaves: Any, structure: Any, layout: Layout) -> Any:
-    summary, marks = structure.unflatten(map(np.asarray, leaves))
-    hint = "Pass `throw=False` to get the status and the last point instead."
-    _raise_failure(summary, layout, marks, hint)
+def _check(*leaves: Any, check: Callable[..., None]) -> Any:
+    check(*map(np.asarray, leaves))
     return np.ones((), bool)
 
 

@@ -9,15 +9,21 @@ import jax.numpy as jnp
 from nesterov_optax.solve import (
     acceleration,
     correction,
+    envelope,
     krylov,
     scaling,
     search,
+    subproblem,
     verification,
 )
+from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.problem import Point
-from nesterov_optax.solve.result import RUNNING
+from nesterov_optax.solve.result import RUNNING, History
+from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.state import (
+    Bracket,
     Correction,
+    End,
     Line,
     Phase,
     Probe,
@@ -26,15 +32,16 @@ from nesterov_optax.solve.state import (
     Stretch,
     Task,
     Trial,
+    repeat,
     select,
 )
 from nesterov_optax.solve.vector import Vector
 
 
-def start(task: Task, x: Vector) -> Run:
-    """A run at the projection of `x`, which its first phase evaluates."""
+def start(task: Task, x: Vector, scale: Scale | None = None, log: Log | None = None) -> Run:
+    """A run at the projection of `x`, which its first phase evaluates. `scale` is a first guess."""
     problem = task.problem
-    scale = scaling.unscaled(problem, x)
+    scale = scaling.unscaled(problem, x) if scale is None else scale
     x = problem.prox(x, 0.0, scale.d)
     zero, endless = (jnp.full((), value, problem.layout.dtype) for value in (0, jnp.inf))
     count, no, nothing = jnp.zeros((), jnp.int32), jnp.zeros((), bool), x.filled(0)
@@ -55,28 +62,31 @@ def start(task: Task, x: Vector) -> Run:
         free=x.filled(False, bool),
         concave=no,
         stretch=Stretch(
-            x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count
+            x, task.rule.start(x, None), x, endless, no, count + acceleration.FIRST_STRETCH, count,
+            endless if task.terms else None,
         ),
         line=Line(x, nothing, nothing, nothing, nothing, endless, zero, count, zero),
+        bracket=Bracket(zero, *[End(zero, zero, zero)] * 2) if task.terms else None,
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(
-            **dict.fromkeys(("distance", "unmet", "softest"), endless),
+            **dict.fromkeys(("distance", "gain", "unmet", "softest"), endless),
             **dict.fromkeys(("size", "pull", "forcing", "noise", "travelled"), zero),
             **dict.fromkeys(("samples", "polished"), count),
             **dict.fromkeys(("drowned", "small", "holds", "wavered", "final"), no),
             **dict.fromkeys(("erratic", "descended", "cut_short"), no),
             restless=x.filled(False, bool),
         ),
-        probe=Probe(no, no, nothing, endless, no),
+        probe=Probe(no, no, nothing, endless, no, no),
         sides=verification.unseen(zero.dtype),
         progress=Progress(endless, endless, no, count, count, count),
+        log=log,
     )
 
 
 def _rescale(task: Task, run: Run) -> Run:
     scale, changed, spent = scaling.equilibrate(
-        task.problem, run.point, run.scale, first=run.evaluations == 1
+        envelope.stiffest(task.problem), run.point, run.scale, first=run.evaluations == 1
     )
     last = run.correction
     return run._replace(
@@ -96,16 +106,29 @@ def _rescale(task: Task, run: Run) -> Run:
     )
 
 
-def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None] | None) -> Run:
+def _logged(phase: Callable[[Task, Run], Run]) -> Callable[[Task, Run], Run]:
+    """Adds an entry to the log when the phase has settled on a point."""
+
+    def act(task: Task, run: Run) -> Run:
+        run = phase(task, run)
+        if run.log is None:
+            return run
+        entry = History(run.steps, run.evaluations, run.point.value, run.residual)
+        return run._replace(log=run.log.added(entry, run.phase != int(Phase.EVALUATE)))
+
+    return act
+
+
+def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None]) -> Run:
     """Runs until the solve is done, or has spent `until` evaluations. A pause changes nothing."""
     phases: dict[Phase, Callable[[Task, Run], Run]] = {
-        Phase.NEXT_ROUND: acceleration.next_round,
+        Phase.NEXT_ROUND: acceleration.next_round if task.aim is None else subproblem.next_round,
         Phase.RESTART: acceleration.restart,
         Phase.ACCELERATE: functools.partial(acceleration.accelerate, until=until),
         Phase.SURVEY: verification.survey,
         Phase.EVALUATE: search.evaluate,
-        Phase.WEIGH: acceleration.weigh,
-        Phase.SEARCH: search.search,
+        Phase.WEIGH: _logged(acceleration.weigh if task.aim is None else subproblem.weigh),
+        Phase.SEARCH: _logged(search.search if task.aim is None else subproblem.search),
         Phase.VERIFY: verification.verify,
         Phase.SCALE: _rescale,
         Phase.PREPARE: correction.prepare,
@@ -115,22 +138,10 @@ def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None
     def is_in(phase: Phase, run: Run) -> jax.Array:
         return (run.phase == int(phase)) & (run.evaluations < until)
 
-    def pinned(act: Callable[[Task, Run], Run], run: Run) -> Run:
-        # XLA would hoist most of a phase out of its loop, and so run it in every turn.
-        inside = jax.lax.optimization_barrier(run)
-        changed: Run = jax.tree.map(
-            lambda a, b, old: old if a is b else a, act(task, inside), inside, run
-        )
-        return changed
-
     def turn(run: Run) -> Run:
-        # A loop in place of `lax.switch`, which under `vmap` would run every phase each time.
         for phase, act in phases.items():
-            run = jax.lax.while_loop(
-                functools.partial(is_in, phase), functools.partial(pinned, act), run
-            )
-        if report is not None:
-            report(run)
+            run = repeat(functools.partial(is_in, phase), functools.partial(act, task), run)
+        report(run)
         return run
 
     return jax.lax.while_loop(

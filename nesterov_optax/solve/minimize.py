@@ -1,42 +1,34 @@
-"""The entry point: checks a call, compiles it once, and reports its outcome."""
+"""The entry point for one solve."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import optax
 
-from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
-from nesterov_optax._core.trees import Scalar, Tree, inexact_arrays, widened
+from nesterov_optax._core.trees import Scalar, Tree
 from nesterov_optax.convex.auto_fista import auto_fista
-from nesterov_optax.convex.method import ConvexMethod, Rule
-from nesterov_optax.prox.base import Prox, checked
-from nesterov_optax.solve import driver
+from nesterov_optax.prox.base import Prox
+from nesterov_optax.solve import call, driver
 from nesterov_optax.solve.failure import raising
-from nesterov_optax.solve.layout import Layout
-from nesterov_optax.solve.objective import traced_objective
-from nesterov_optax.solve.problem import Problem
+from nesterov_optax.solve.history import trimmed
+from nesterov_optax.solve.objective import missing_values
 from nesterov_optax.solve.result import Result
-from nesterov_optax.solve.state import Task
-
-_LARGEST_BUDGET = 2**28  # which leaves room in an int32 for the count of evaluations
-_METHOD_HELP = (
-    "`method` must be `auto_fista`, `fista` or `pogm`, waiting to be called with `prox=`, as in"
-    " `method=functools.partial(nag.fista, 0.1)`."
-)
+from nesterov_optax.solve.single import Single
 
 
 def minimize(
-    fun: Callable[..., Any],
+    fun: Callable[..., Any] | None,
     params: Tree,
     *args: Any,
     prox: Prox | None = None,
+    terms: Sequence[tuple[Callable[..., Tree], Prox]] = (),
     method: Callable[..., optax.GradientTransformation] = auto_fista,
     tol: Scalar | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     has_aux: bool = False,
     throw: bool = True,
     progress: bool = False,
+    history: bool = False,
 ) -> Result:
     """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`, in one compiled loop.
 
@@ -74,31 +66,13 @@ def minimize(
         >>> print(nag.minimize(fun, jnp.zeros(2), prox=nag.prox.l1(1.0)).params.round(4))
         [2. 0.]
     """
-    if not callable(fun):
-        raise TypeError(f"`fun` must be a function of the parameters, got a {type(fun).__name__}.")
-    params = widened(inexact_arrays(params, "params"))
-    if optax.tree.size(params) == 0:
-        raise ValueError("`params` holds no numbers to optimize.")
-    rule = _rule_of(method, checked(prox))
-    if tol is not None:
-        tol = number("tol", tol, NONNEGATIVE)
-    if not is_traced(max_steps):
-        max_steps = min(whole_number("max_steps", max_steps, 0), _LARGEST_BUDGET)
-
-    prox = None if prox is None else prox.resolved(params)
-    layout = Layout.of(params)
-    problem = Problem(layout, traced_objective(fun, params, args, has_aux), prox)
-    result, marks = driver.solve(Task(problem, rule, tol, max_steps), params, progress)
-    return raising(result, layout, marks) if throw else result
-
-
-def _rule_of(method: Any, prox: Prox | None) -> Rule:
-    if isinstance(method, functools.partial) and "prox" in method.keywords:
-        raise TypeError("Pass `prox` to `minimize`, which hands it on to `method`.")
-    try:
-        built = method(prox=prox)
-    except TypeError as error:
-        raise TypeError(f"{_METHOD_HELP} Calling it failed: {error}") from error
-    if not isinstance(built, ConvexMethod):
-        raise TypeError(_METHOD_HELP)
-    return built.rule
+    params = call.checked_start(params)
+    settings = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
+    task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
+    result: Result
+    result, marks = driver.solve(Single, task.replace(history=bool(history)), params, progress)
+    if result.history is not None:
+        result = result._replace(history=trimmed(result.history))
+    if not throw:
+        return result
+    return raising(result, marks, task.problem.layout, lambda: missing_values(fun, args))

@@ -1,33 +1,32 @@
 """A tqdm bar that a compiled solve drives."""
 
+import functools
 from typing import Any
 
 import jax
-
-from nesterov_optax.solve.state import Phase, Run
 
 
 class ProgressBar:
     """Opens at a solve's first check and closes at its last, each time the program runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, unit: str) -> None:
         try:
             from tqdm.auto import tqdm
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError("`progress=True` needs tqdm: pip install tqdm") from error
-        self._open = tqdm
+        self._open = functools.partial(tqdm, desc=name, unit=unit)
         self._bar: Any = None
 
-    def report(self, max_steps: Any, run: Run) -> None:
+    def report(self, total: Any, done: Any, residual: Any, running: Any) -> None:
         # Under `vmap`, one bar follows all the lanes.
-        summary = (run.steps, run.residual, run.phase != int(Phase.DONE))
-        jax.debug.callback(self._show, max_steps, *over_lanes(*jax.lax.stop_gradient(summary)))
+        summary = jax.lax.stop_gradient((total, done, residual, running))
+        jax.debug.callback(self._show, *over_lanes(*summary))
 
-    def _show(self, max_steps: Any, steps: Any, residual: Any, running: Any) -> None:
+    def _show(self, total: Any, done: Any, residual: Any, running: Any) -> None:
         if self._bar is None:
-            self._bar = self._open(total=int(max_steps), desc="minimize", unit="step")
+            self._bar = self._open(total=int(total))
         self._bar.set_postfix(residual=f"{float(residual):.1e}", refresh=False)
-        self._bar.update(int(steps) - self._bar.n)
+        self._bar.update(int(done) - self._bar.n)
         if not running:
             self._bar.total = self._bar.n
             self._bar.close()

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
         NONFINITE: The objective or its gradient is not finite at the start.
         STALLED: Progress stopped at a point that could not be shown to be a minimum.
         NO_MINIMIZER: The objective keeps falling as some parameters run away.
+        INFEASIBLE: No point meets all the constraints.
     """
 
     CONVERGED = 0
@@ -26,6 +27,7 @@ class Status(enum.IntEnum):
     NONFINITE = 2
     STALLED = 3
     NO_MINIMIZER = 4
+    INFEASIBLE = 5
 
 
 class History(NamedTuple):
@@ -93,7 +95,7 @@ class Path(NamedTuple):
 class ConvergenceError(RuntimeError):
     """A solve failed. `result` holds the last point, from which another solve can go on."""
 
-    def __init__(self, message: str, result: Result) -> None:
+    def __init__(self, message: str, result: Result | Path) -> None:
         super().__init__(message, result)
         self.result = result
 

@@ -105,7 +105,7 @@ def equilibrate(
         octaves = where(abs(octaves) < jnp.inf, octaves, 0)
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
-        new = where(changed, each(_times_power_of_two, d, octaves), d)
+        new = where(changed, each(times_power_of_two, d, octaves), d)
         faded = ~known | ((balanced > old.first * _FADED) & ~first)
         return _Pass(new, ~known, faded, last.passes + 1, changed)
 
@@ -123,7 +123,7 @@ def equilibrate(
     return scale, passes > 1, passes * (_PRODUCTS + 1)
 
 
-def _times_power_of_two(d: jax.Array, octaves: jax.Array) -> jax.Array:
+def times_power_of_two(d: jax.Array, octaves: jax.Array) -> jax.Array:
     """Rounds to a power of two in the normal range, by clearing the mantissa."""
     info: Any = np.finfo(d.dtype)
     near = jnp.clip(d * jnp.exp2(octaves + 0.5), 4 * info.tiny, info.max / 16)

@@ -25,13 +25,15 @@ def evaluate(task: Task, run: Run) -> Run:
         line.bias * step + line.step * line.length + where(searching, 0, line.jitter)
     )
     # A shortened step stops where a penalized entry changes its sign.
-    z = choose(
-        searching & (line.tries > 0) & (step < 1), problem.within_orthant(z, step, line.bias, d), z
-    )
+    exact = task.aim is not None
+    shortened = exact | ((line.tries > 0) & (step < 1))
+    z = choose(searching & shortened, problem.within_orthant(z, step, line.bias, d), z)
     u = problem.prox(z, step, d)
     point = problem.evaluate(choose(run.then == int(Phase.WEIGH), run.stretch.best, u * d))
     gradient, face = point.gradient * d, (z - u) / step
-    subgradient = problem.subgradient(z, step, u, gradient, d, of_pinned=gradient + face)
+    # An exact search follows the arc, along which a pinned entry no longer moves.
+    of_pinned = d.filled(0) if exact else gradient + face
+    subgradient = problem.subgradient(z, step, u, gradient, d, of_pinned)
     # The rounding of u would drown the slope along a soft direction, so it is left out.
     planned, chord = line.step * line.length, u - line.origin
     bent = (abs(chord - planned) > (abs(z) + abs(line.origin)) * (4 * problem.eps)) & searching

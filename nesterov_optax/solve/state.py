@@ -1,16 +1,22 @@
 """What a solve carries from one phase to the next. It is never stored."""
 
+import dataclasses
 import enum
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from nesterov_optax.convex.method import Rule
+from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.krylov import Krylov
 from nesterov_optax.solve.problem import Point, Problem
 from nesterov_optax.solve.scaling import Scale
+from nesterov_optax.solve.terms import Term
 from nesterov_optax.solve.vector import Vector
+
+_State = TypeVar("_State")
 
 
 class Phase(enum.IntEnum):
@@ -30,13 +36,38 @@ class Phase(enum.IntEnum):
     DONE = enum.auto()
 
 
-class Task(NamedTuple):
+class Aim(NamedTuple):
+    """How well one round of the method of multipliers is to be solved."""
+
+    gain: jax.Array  # in value: a correction that promises less ends it
+    softness: jax.Array  # the least curvature to allow for, in scaled units
+    stretch: jax.Array  # the method's steps
+    allowance: jax.Array  # the iterations of Newton's corrections after them, if any
+    deadline: jax.Array  # the count of steps at which both are spent
+    probed: jax.Array  # whether it measures the least curvature, as the last round must
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Task:
     """What stays the same during a solve."""
 
     problem: Problem
     rule: Rule
     tol: Any
     max_steps: Any
+    terms: tuple[Term, ...] = ()
+    aim: Any = None  # an `Aim`, if the objective is an augmented Lagrangian
+    history: bool = dataclasses.field(default=False, metadata={"static": True})
+    throw: bool = dataclasses.field(default=False, metadata={"static": True})  # in derivatives
+
+    def replace(self, **changes: Any) -> "Task":
+        return dataclasses.replace(self, **changes)
+
+
+def prepared(task: Task, x: Vector) -> Task:
+    problem = task.problem.prepared(x)
+    return task.replace(problem=problem, max_steps=jnp.asarray(task.max_steps, jnp.int32))
 
 
 class Stretch(NamedTuple):
@@ -49,6 +80,7 @@ class Stretch(NamedTuple):
     stale: jax.Array  # whether the point or the scale has changed, so that the method restarts
     length: jax.Array
     remaining: jax.Array
+    midway: Any = None  # `lowest` after half of it, on an augmented Lagrangian
 
 
 class Line(NamedTuple):
@@ -68,6 +100,20 @@ class Line(NamedTuple):
     moved: jax.Array  # the last α that was accepted, or 0
 
 
+class End(NamedTuple):
+    length: jax.Array
+    value: jax.Array
+    slope: jax.Array
+
+
+class Bracket(NamedTuple):
+    """Around the lowest point of a line."""
+
+    slope: jax.Array  # at its origin
+    low: End
+    high: End
+
+
 class Trial(NamedTuple):
     """A point of the line."""
 
@@ -84,6 +130,7 @@ class Correction(NamedTuple):
     distance: jax.Array  # the stopping rule's numerator
     size: jax.Array  # its denominator
     pull: jax.Array  # the norm of the gradient mapping
+    gain: jax.Array  # the most that the value may still fall, on an augmented Lagrangian
     forcing: jax.Array  # the share of it that the system may leave unsolved
     unmet: jax.Array  # the norm of the system's residual
     softest: jax.Array  # the least curvature along the corrections, in this scale
@@ -110,6 +157,7 @@ class Probe(NamedTuple):
     direction: Vector  # in u
     curvature: jax.Array
     flat: jax.Array  # whether that curvature is not positive
+    complete: jax.Array  # whether its solve was, which on an augmented Lagrangian it need not be
 
 
 class Sides(NamedTuple):
@@ -149,17 +197,35 @@ class Run(NamedTuple):
     concave: jax.Array  # whether a solve has met negative curvature
     stretch: Stretch
     line: Line
+    bracket: Any  # a `Bracket`, if the search is exact
     trial: Trial
     krylov: Krylov
     correction: Correction
     probe: Probe
     sides: Sides
     progress: Progress
+    log: Log | None
 
 
-def select(*cases: tuple[Any, int], otherwise: Any) -> jax.Array:
+def select(*cases: tuple[Any, Any], otherwise: Any) -> jax.Array:
     """The phase or status beside the first condition that holds."""
     chosen = jnp.asarray(int(otherwise) if isinstance(otherwise, int) else otherwise, jnp.int32)
     for condition, value in reversed(cases):
-        chosen = jnp.where(condition, int(value), chosen)
+        chosen = jnp.where(condition, int(value) if isinstance(value, int) else value, chosen)
     return chosen
+
+
+def repeat(
+    condition: Callable[[_State], jax.Array], act: Callable[[_State], _State], state: _State
+) -> _State:
+    """A loop in place of a branch, which under `vmap` would run whether it is needed or not."""
+
+    def pinned(state: _State) -> _State:
+        # XLA would hoist most of the work out of a loop that seldom turns, and so always run it.
+        inside = jax.lax.optimization_barrier(state)
+        changed: _State = jax.tree.map(
+            lambda a, b, old: old if a is b else a, act(inside), inside, state
+        )
+        return changed
+
+    return jax.lax.while_loop(condition, pinned, state)

@@ -48,6 +48,13 @@ class Vector:
     def size(self) -> int:
         return sum(block.size for block in self.blocks)
 
+    @property
+    def dtype(self) -> Any:
+        return self.blocks[0].dtype
+
+    def astype(self, dtype: Any) -> "Vector":
+        return each(lambda x: x.astype(dtype), self)
+
     def sum(self) -> jax.Array:
         return functools.reduce(jnp.add, map(jnp.sum, self.blocks))
 

@@ -1,0 +1,53 @@
+"""Whether a traced function is affine, read off its code, so that it is known under `jit` too."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from nesterov_optax._core.arguments import CACHED_PROGRAMS
+from nesterov_optax._core.programs import Program
+
+# JAX gives these a derivative of 0, as it does anything with whole or boolean results.
+_STEPS = {"sign", "floor", "ceil", "round", "rem", "stop_gradient"}
+
+
+def is_affine(program: Program) -> bool:
+    """Whether its derivative is the same everywhere, and no step hides behind that derivative."""
+    return _is_affine(program.code)
+
+
+@functools.lru_cache(maxsize=CACHED_PROGRAMS)
+def _is_affine(code: Any) -> bool:
+    jaxpr = code.jaxpr
+    if _has_step(jaxpr, jaxpr.invars):
+        return False
+
+    def derivative(point: list[Any], captured: list[Any], change: list[Any]) -> Any:
+        return jax.jvp(functools.partial(jax.core.eval_jaxpr, jaxpr, captured), point, change)[1]
+
+    point, captured = ([v.aval for v in vs] for vs in (jaxpr.invars, jaxpr.constvars))
+    traced = jax.make_jaxpr(derivative)(point, captured, point).jaxpr
+    used = partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[1]
+    return not any(used[: len(point)])
+
+
+def _has_step(jaxpr: Any, inputs: list[Any]) -> bool:
+    moving = set(inputs)
+    for eqn in jaxpr.eqns:
+        reads = [not isinstance(x, core.Literal) and x in moving for x in eqn.invars]
+        if not any(reads):
+            continue
+        inexact = [x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
+        if eqn.primitive.name in _STEPS or not inexact:
+            return True
+        for inner in core.jaxprs_in_params(eqn.params):
+            # The last operands of a call, a loop or a branch are its body's last inputs.
+            pairs = zip(inner.invars[::-1], reads[::-1], strict=False)
+            if _has_step(inner, [x for x, is_read in pairs if is_read]):
+                return True
+        moving.update(inexact)
+    return False

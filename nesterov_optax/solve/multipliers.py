@@ -1,0 +1,186 @@
+"""The method of multipliers: rounds of smooth solves, each from the last answer.
+
+A round is a stretch of the method and, where that is affordable, Newton's corrections. The last
+round always has those, and the probe, so that its point is a minimizer in all units.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.vectors import combine, dot
+from nesterov_optax.solve import loop, optimality, pacing, smoothing
+from nesterov_optax.solve.envelope import Smoothing, augmented
+from nesterov_optax.solve.history import Log
+from nesterov_optax.solve.result import RUNNING, History, Status
+from nesterov_optax.solve.state import Phase, Run, Task, repeat, select
+from nesterov_optax.solve.stopping import relative
+from nesterov_optax.solve.vector import Vector, choose
+import os
+
+_TOLERANCES = {4: 1e-5, 8: 1e-7}  # by the bytes of a number
+_RECORD = 0.8  # of the least error so far
+_PATIENCE = 100  # rounds without a record, beyond twice those that led to the last one
+_NOISE = 4  # eps: what rounding may add to a difference of values
+
+
+class Rounds(NamedTuple):
+    first: smoothing.First
+    smoothings: tuple[Smoothing, ...]
+    multipliers: tuple[Tree, ...]  # those of `smoothings`, before their momentum
+    pace: pacing.Pace
+    violations: jax.Array  # of each term, in the last round
+    residual: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    record: jax.Array  # the least error
+    recorded: jax.Array  # its round
+    value: jax.Array
+    evaluations: jax.Array  # of the rounds before this one
+    status: jax.Array
+    log: Log | None
+
+
+def round_of(task: Task, rounds: Rounds) -> Task:
+    problem = augmented(task.problem, task.terms, rounds.smoothings)
+    return Task(problem, task.rule, None, task.max_steps, (), rounds.pace.aim)
+
+
+def start(task: Task, x: Vector, log: Log | None) -> Rounds:
+    first = smoothing.first(task.problem, task.terms, x)
+    return _from(first, first.smoothings, log)._replace(evaluations=first.evaluations)
+
+
+def resumed(rounds: Rounds, smoothings: tuple[Smoothing, ...]) -> Rounds:
+    """For a problem like the last. It keeps the multipliers, and goes halfway back in width."""
+    wider = tuple(
+        last._replace(width=jnp.sqrt(last.width) * jnp.sqrt(first.width))
+        for last, first in zip(smoothings, rounds.first.smoothings, strict=True)
+    )
+    return _from(rounds.first, wider, None)
+
+
+def _from(first: smoothing.First, smoothings: tuple[Smoothing, ...], log: Log | None) -> Rounds:
+    zero, endless = jnp.zeros((), jnp.int32), jnp.full_like(first.energy, jnp.inf)
+    return Rounds(
+        first=first,
+        smoothings=smoothings,
+        multipliers=tuple(s.multiplier for s in smoothings),
+        pace=pacing.first(first.units.size, first.energy),
+        violations=jnp.full(len(smoothings), endless),
+        residual=endless,
+        count=zero,
+        record=endless,
+        recorded=zero,
+        value=endless,
+        evaluations=zero,
+        status=select(otherwise=RUNNING),
+        log=log,
+    )
+
+
+def advance(
+    task: Task, run: Run, rounds: Rounds, until: jax.Array, report: Callable[[Run, Rounds], None]
+) -> tuple[Run, Rounds]:
+    def goes_on(both: tuple[Run, Rounds]) -> jax.Array:
+        run, rounds = both
+        return (rounds.status == RUNNING) & (rounds.evaluations + run.evaluations < until)
+
+    def is_over(both: tuple[Run, Rounds]) -> jax.Array:
+        run, rounds = both
+        return (rounds.status == RUNNING) & (run.phase == int(Phase.DONE))
+
+    def turn(both: tuple[Run, Rounds]) -> tuple[Run, Rounds]:
+        run, rounds = both
+        run = loop.advance(round_of(task, rounds), run, until - rounds.evaluations, lambda _: None)
+        both = repeat(is_over, lambda both: _next(task, *both), (run, rounds))
+        report(*both)
+        return both
+
+    return jax.lax.while_loop(goes_on, turn, (run, rounds))
+
+
+def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
+    """Judges the round that has ended, and sets up another if there is need."""
+    problem, x, aim = task.problem, run.point.x, rounds.pace.aim
+    bytes_ = 8 if problem.eps < 1e-10 else 4
+    tol = jnp.asarray(_TOLERANCES[bytes_] if task.tol is None else task.tol, x.dtype)
+    if task.tol is None:
+        idle = rounds.count > rounds.recorded + rounds.recorded // 2 + _PATIENCE // 10
+        tol = jnp.where(idle, jnp.clip(4 * rounds.record, tol, jnp.maximum(tol, 3 * problem.eps**0.5)), tol)
+    found = optimality.of(problem, task.terms, rounds.smoothings, x, rounds.first.units)
+    last = _summary(task, run, rounds, found, tol)
+    residual = jnp.max(found.residuals)
+    error = jnp.maximum(residual, relative(last.left, found.yardstick))
+    record = error < _RECORD * rounds.record
+    lower = found.value < rounds.value - jnp.maximum(tol, rounds.record / 4) * found.yardstick
+    recorded = jnp.where(record | lower, rounds.count, rounds.recorded)
+
+    stuck = jnp.all((last.progress > pacing.STUCK) | last.met) & (residual > tol)
+    # The objective is then lost in the rounding of the envelopes.
+    swamped = last.change * problem.eps > rounds.first.energy + jnp.abs(found.value)
+    nonfinite = run.status == int(Status.NONFINITE)
+    status = select(
+        (nonfinite & (rounds.count == 0), Status.NONFINITE),
+        (run.status == int(Status.NO_MINIMIZER), Status.NO_MINIMIZER),
+        (last.solved & aim.probed & (aim.gain <= last.slack) & (residual <= tol), Status.CONVERGED),
+        (stuck & found.infeasible, Status.INFEASIBLE),
+        (nonfinite | (stuck & swamped) | (rounds.count > 3 * recorded + _PATIENCE), Status.STALLED),
+        (run.steps >= task.max_steps, Status.MAX_STEPS),
+        otherwise=RUNNING,
+    )
+    if os.environ.get("DBG"): jax.debug.print("st {} ev {} in {} w {} viol {} res {} val {} left {} K {} {} gain {} soft {} ires {} k {}", run.steps, run.evaluations, run.status, jnp.stack([s.width/f.width for s,f in zip(rounds.smoothings,rounds.first.smoothings)]), found.violations, found.residuals, found.value, last.left/found.yardstick, aim.stretch, aim.allowance, aim.gain, aim.softness, run.residual, rounds.pace.streak)
+    pace, factors, momentum = pacing.following(rounds.pace, last, x.size)
+    smoothings = tuple(
+        Smoothing(s.scale, s.width * factors[i], combine((1 + momentum, new), (-momentum, old)))
+        for i, (s, new, old) in enumerate(
+            zip(rounds.smoothings, found.multipliers, rounds.multipliers, strict=True)
+        )
+    )
+    evaluations = rounds.evaluations + run.evaluations + optimality.EVALUATIONS
+    entry = History(run.steps, evaluations, found.value, residual)
+    going = status == RUNNING
+    run = choose(going, loop.start(task, x, run.scale)._replace(steps=run.steps), run)
+    return run, Rounds(
+        first=rounds.first,
+        smoothings=choose(going, smoothings, rounds.smoothings),
+        multipliers=found.multipliers,
+        pace=choose(going, pace, rounds.pace),
+        violations=found.violations,
+        residual=residual,
+        count=rounds.count + 1,
+        record=jnp.where(record, error, rounds.record),
+        recorded=recorded,
+        value=jnp.where(record | lower, found.value, rounds.value),
+        evaluations=evaluations - run.evaluations,
+        status=status,
+        log=None if rounds.log is None else rounds.log.added(entry, going),
+    )
+
+
+def _summary(
+    task: Task, run: Run, rounds: Rounds, found: optimality.Found, tol: jax.Array
+) -> pacing.Round:
+    solved = run.status == int(Status.CONVERGED)
+    noise = _NOISE * task.problem.eps * jnp.abs(run.point.value)
+    widths = jnp.stack([s.width for s in rounds.smoothings])
+    agreement = sum(
+        s.width * dot(optax.tree.sub(new, s.multiplier), optax.tree.sub(new, old)).astype(tol.dtype)
+        for s, new, old in zip(
+            rounds.smoothings, found.multipliers, rounds.multipliers, strict=True
+        )
+    )
+    return pacing.Round(
+        steps=run.steps,
+        solved=solved,
+        left=jnp.where(solved, 0, jnp.fmax(run.stretch.midway - run.point.value - noise, 0)),
+        change=found.violations**2 @ (1 / widths),
+        progress=found.violations / rounds.violations,
+        met=found.residuals <= tol,
+        turned=jnp.asarray(agreement < 0),
+        curvature=jnp.where(run.probe.valid & run.probe.complete & ~run.probe.flat, run.probe.curvature, jnp.inf),
+        slack=tol * found.yardstick,
+    )

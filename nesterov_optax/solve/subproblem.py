@@ -1,0 +1,163 @@
+"""Newton's method on an augmented Lagrangian, which is nearly piecewise linear.
+
+Two things set it apart. Its kinks are narrow parabolas, and only an exact line search lands in them.
+And its minimizer need not be unique or well determined, so a correction is judged by what it gains:
+
+    bound = −⟨∇, Δ⟩ + ‖r‖²/λ
+"""
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax.solve import acceleration, rounding, runaway
+from nesterov_optax.solve.krylov import Goal, Outcome
+from nesterov_optax.solve.result import Status
+from nesterov_optax.solve.state import Bracket, End, Phase, Run, Task, select
+from nesterov_optax.solve.stopping import Measured
+from nesterov_optax.solve.vector import choose
+import os
+
+_LEVEL = 0.1  # of the first slope: a point with less ends the search
+_TRIES = 30
+_BLUR = 2  # eps: what rounding moves the point by
+
+
+def _softest(task: Task, run: Run) -> jax.Array:
+    """λ. The rest of the objective is softer than the envelopes by about their width."""
+    seen = jnp.where(run.probe.flat, jnp.inf, run.probe.curvature)
+    allowed = jnp.where(run.probe.valid & run.probe.complete, 1, task.aim.softness)
+    return jnp.minimum(jnp.minimum(seen, run.correction.softest), allowed)
+
+
+def _negligible(task: Task, run: Run) -> jax.Array:
+    return jnp.maximum(task.aim.gain, (_BLUR * task.problem.eps * run.size) ** 2)
+
+
+def next_round(task: Task, run: Run) -> Run:
+    """There is one stretch. A length of 0 says that it has been taken."""
+    return run._replace(
+        phase=select((run.stretch.length == 0, Phase.DONE), otherwise=Phase.RESTART),
+        stretch=run.stretch._replace(length=0 * run.steps, remaining=task.aim.stretch),
+    )
+
+
+def weigh(task: Task, run: Run) -> Run:
+    run = acceleration.weigh(task, run)
+    taken = (run.stretch.length == 0) & (run.phase != int(Phase.DONE))
+    return run._replace(
+        phase=select(
+            (taken & (task.aim.allowance > 0), Phase.PREPARE),
+            (taken, Phase.DONE),
+            otherwise=run.phase,
+        )
+    )
+
+
+def goal(task: Task, run: Run) -> Goal:
+    """A loose solve will do, until one has found nothing more to gain."""
+    last = run.correction
+    enough = jnp.sqrt(_negligible(task, run) * _softest(task, run)) / 2
+    share = jnp.where(last.drowned, 8 * task.problem.eps, last.forcing)
+    return Goal(jnp.maximum(enough, share * last.pull))
+
+
+def corrected(task: Task, run: Run, measured: Measured) -> Run:
+    """Sends a correction to the line search, unless corrections have stopped paying."""
+    k, last = run.krylov, run.correction
+    gain = -(run.line.subgradient @ measured.step)
+    # Along a flat direction the step has gone as far as the point is large, and the gain says so.
+    flat = (k.outcome == int(Outcome.FLAT)) | (k.outcome == int(Outcome.NEGATIVE))
+    unseen = last.unmet**2 / jnp.minimum(_softest(task, run), k.softest)
+    bound = jnp.abs(gain) + jnp.where(flat, 0, unseen)
+    noise = rounding.of_value(task, run.point.value) + _negligible(task, run)
+    stagnant = last.drowned & (bound <= noise) & (bound > last.gain / 2)
+    small = (bound <= _negligible(task, run)) | stagnant
+    hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
+    hopeless |= ~small & (run.steps >= jnp.minimum(task.max_steps, task.aim.deadline))
+    curved = task.problem.is_curved or task.problem.ridge is not None
+    origin = End(jnp.zeros_like(gain), run.point.value, -jnp.abs(gain))
+    if os.environ.get("DBG")=="2": jax.debug.print("   cg {} out {} gain {} bound {} neg {} last a {} tries {} soft {}", k.count, k.outcome, gain, bound, _negligible(task,run), run.line.moved, run.line.tries, k.softest)
+    return run._replace(
+        phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
+        then=select(otherwise=Phase.SEARCH),
+        steps=run.steps + (k.count == 0).astype(jnp.int32),
+        evaluations=run.evaluations + int(task.problem.operator is not None),
+        residual=bound,
+        line=run.line._replace(
+            bias=run.face if curved else run.line.bias,
+            step=measured.step,
+            length=jnp.ones_like(gain),
+            tries=jnp.zeros_like(run.steps),
+            moved=jnp.zeros_like(gain),
+        ),
+        bracket=Bracket(origin.slope, origin, origin._replace(length=jnp.full_like(gain, jnp.inf))),
+        correction=last._replace(
+            gain=bound,
+            distance=measured.distance,
+            size=run.size,
+            drowned=gain <= noise,
+            small=small,
+            final=small & (run.probe.valid | ~task.aim.probed),
+            restless=abs(measured.step) * run.scale.d > abs(run.point.x) * task.problem.eps**0.25,
+            travelled=last.travelled + measured.length / run.size,
+        ),
+        probe=run.probe._replace(wanted=small & ~run.probe.valid & task.aim.probed),
+    )
+
+
+def search(task: Task, run: Run) -> Run:
+    """Narrows a bracket around the lowest point of the arc, by its slopes."""
+    trial, line, correction, bracket = run.trial, run.line, run.correction, run.bracket
+    here = End(line.length, trial.point.value, trial.slope / line.length)
+    noise = rounding.of_value(task, run.point.value, run.size)
+    rise = here.value - run.point.value
+    sound = (rise <= noise) & ~runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
+    level = jnp.abs(here.slope) <= -_LEVEL * bracket.slope
+    falling = sound & (here.slope < 0)
+    accepted = falling | (sound & (level | (rise < -noise)))
+    low, high = choose(falling, here, bracket.low), choose(falling, bracket.high, here)
+
+    length = _between(low, high, noise, line.tries)
+    # An entry joins the active set only on its kink.
+    at_kink = (low.length < line.kink) & (line.kink < high.length) & (length > line.kink / 2)
+    length = jnp.where(at_kink, line.kink, length)
+    length = jnp.where(high.length < jnp.inf, length, 2 * low.length)
+    ended = (accepted & level) | (line.tries >= _TRIES) | (here.value == -jnp.inf)
+    ended |= (line.length == line.kink) & sound & ~falling
+    accepted |= (line.length == line.kink) & sound
+    ended |= high.length - low.length <= task.problem.eps**0.5 * low.length
+    ended |= correction.small & (line.tries >= 2)
+
+    moved = jnp.where(accepted, line.length, line.moved)
+    # A step that goes on well beyond its end has met less curvature than its gain assumed.
+    final = correction.final & (moved < 4) & ended
+    saddle = run.probe.valid & (run.probe.curvature < -(task.problem.hessian_eps**0.5))
+    return run._replace(
+        point=choose(accepted, trial.point, run.point),
+        face=choose(accepted & (moved != 1), trial.face, run.face),
+        line=line._replace(length=length, tries=line.tries + 1, moved=moved),
+        bracket=Bracket(bracket.slope, low, high),
+        stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
+        status=select((final & ~saddle, Status.CONVERGED), otherwise=run.status),
+        phase=select(
+            (~ended, Phase.EVALUATE),
+            (final & saddle, Phase.SURVEY),
+            (final, Phase.DONE),
+            (~correction.small & (moved == 0), Phase.NEXT_ROUND),
+            (correction.travelled * moved > 1, Phase.SCALE),
+            otherwise=Phase.PREPARE,
+        ),
+    )
+
+
+def _between(low: End, high: End, noise: jax.Array, tries: jax.Array) -> jax.Array:
+    """The root of a slope that is flat at one end and a ramp at the other, and fits both values."""
+    span, turn = high.length - low.length, high.slope - low.slope
+    area = (high.value - low.value - low.slope * span) / (turn * span)
+    area = jnp.where(turn * span > 8 * noise, jnp.clip(area, 0, 1), 0.5)
+    ramp = 2 * jnp.minimum(area, 1 - area)
+    share = jnp.where(area < 0.5, 1 - ramp, 0) - ramp * low.slope / turn
+    # Bisection now and then bounds the work, whatever the slope's shape.
+    fits = (high.slope > 0) & jnp.isfinite(share) & (tries % 4 != 3)
+    share = jnp.where(fits, jnp.clip(share, 1e-3, 0.99), jnp.where(low.length > 0, 0.5, 0.1))
+    return low.length + span * share
