@@ -25,6 +25,7 @@ bench: .venv/.bench
 	$(BIN)/python -m bench.first_call
 	$(BIN)/python -m bench.convex_scaling
 	$(BIN)/python -m bench.tables
+	$(BIN)/python -m bench.structured
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
