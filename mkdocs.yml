@@ -6,7 +6,16 @@ validation:
 nav:
   - index.md
   - Training: [two-points.md, migrating.md, flax.md, tuning.md, accelerate.md, step-cost.md]
-  - Convex problems: [solving.md, operators.md, minimize.md, auto-fista.md, convex-benchmarks.md]
+  - Convex problems:
+    - solving.md
+    - recipes.md
+    - operators.md
+    - paths.md
+    - terms.md
+    - data.md
+    - minimize.md
+    - auto-fista.md
+    - convex-benchmarks.md
   - Seeing the method: [commands.md, diagnostics.md]
   - Reference: [api.md, development.md]
 plugins:

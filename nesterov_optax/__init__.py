@@ -17,7 +17,14 @@ from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
 from nesterov_optax.solve.path import path
-from nesterov_optax.solve.result import BadStartError, ConvergenceError, History, Path, Result, Status
+from nesterov_optax.solve.result import (
+    BadStartError,
+    ConvergenceError,
+    History,
+    Path,
+    Result,
+    Status,
+)
 
 __all__ = [
     "BadStartError",

@@ -51,6 +51,11 @@ def task_of(
     if fun is not None and not callable(fun):
         raise TypeError(f"`fun` must be a function of the parameters, got a {type(fun).__name__}.")
     rule = _rule_of(method, checked(prox))
+    if terms and rule.fixed_rate:
+        raise ValueError(
+            "A `method` with a fixed rate cannot solve `terms`, whose curvature grows from round to"
+            " round. Leave `method` out."
+        )
     if tol is not None:
         tol = number("tol", tol, NONNEGATIVE)
     if max_steps is None:

@@ -110,7 +110,9 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )
     judge = _corrected if task.aim is None else subproblem.corrected
-    finished = choose(probing, _probed(task, run, system), judge(task, *_measured(task, run, system)))
+    finished = choose(
+        probing, _probed(task, run, system), judge(task, *_measured(task, run, system))
+    )
     return choose(ended, finished, run)
 
 

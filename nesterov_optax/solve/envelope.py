@@ -21,6 +21,7 @@ from nesterov_optax._core.vectors import combine, dot
 from nesterov_optax.prox.base import Prox
 from nesterov_optax.solve.problem import Problem
 from nesterov_optax.solve.terms import Term
+from nesterov_optax.solve.vector import Vector
 
 
 class Smoothing(NamedTuple):
@@ -137,6 +138,13 @@ def augmented(
 ) -> Problem:
     objective: Any = Augmented(problem.objective, terms, smoothings)
     return dataclasses.replace(problem, objective=objective)
+
+
+def true_value(problem: Problem, terms: tuple[Term, ...], x: Vector) -> jax.Array:
+    """The objective without smoothing. A constraint counts as 0."""
+    params = problem.layout.unpack(x)
+    penalties = (term.operator.value(term.image(params)).astype(x.dtype) for term in terms)
+    return sum(penalties, problem.smooth(x) + problem.penalty(x))
 
 
 def stiffest(problem: Problem) -> Problem:

@@ -1,7 +1,8 @@
 """The entry point for one solve."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import optax
 
@@ -38,19 +39,26 @@ def minimize(
 
     Args:
         fun: f, smooth and with a real scalar value. It is traced at every call, so what it
-            closes over is read anew, and compiled once for each thing that it does.
+            closes over is read anew, and compiled once for each thing that it does. With
+            `terms` it may be None.
         params: The start, any pytree. It is projected onto the constraint, and integers and
             half precision are taken as floats of at least single precision.
-        *args: Further arguments of `fun`. Python integers and strings are compiled in.
+        *args: Further arguments of `fun`. They may be SciPy sparse matrices and pandas tables.
+            Python integers and strings are compiled in.
         prox: h, an operator from `nesterov_optax.prox`.
+        terms: Pairs of an affine function and an operator, each of which adds the operator's h of
+            the function's output. A function with more than one required argument gets `*args`.
         method: A convex method, which is called with `prox=`, such as
             `functools.partial(fista, 0.1)`.
         tol: The largest relative distance to the answer that counts as converged. By default it is
-            eps^¾, and 3√eps once Newton's corrections are rounding noise.
+            eps^¾, and 3√eps once Newton's corrections are rounding noise. With `terms` it bounds
+            the relative errors of the objective and the constraints: 10⁻⁷, or 10⁻⁵ in float32.
         max_steps: The budget, of the method's steps and the iterations of Newton's corrections.
+            By default it is 10,000, or 500,000 with `terms`.
         has_aux: Whether `fun` returns a pair of the value and anything else.
         throw: If false, a failure is reported in `status` alone, with no host callback.
         progress: Whether to show a tqdm bar.
+        history: Whether to keep the value and residual at each check.
 
     Returns:
         The solution and how it was reached.
@@ -67,12 +75,10 @@ def minimize(
         [2. 0.]
     """
     params = call.checked_start(params)
-    settings = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
+    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
     task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
-    result: Result
     result, marks = driver.solve(Single, task.replace(history=bool(history)), params, progress)
     if result.history is not None:
         result = result._replace(history=trimmed(result.history))
-    if not throw:
-        return result
-    return raising(result, marks, task.problem.layout, lambda: missing_values(fun, args))
+    missing = functools.partial(missing_values, fun, args)
+    return cast(Result, raising(result, marks, task.problem.layout, missing) if throw else result)

@@ -20,9 +20,8 @@ from nesterov_optax.solve.result import RUNNING, History, Status
 from nesterov_optax.solve.state import Phase, Run, Task, repeat, select
 from nesterov_optax.solve.stopping import relative
 from nesterov_optax.solve.vector import Vector, choose
-import os
 
-_TOLERANCES = {4: 1e-5, 8: 1e-7}  # by the bytes of a number
+_TOLERANCE = (1e-7, 80)  # by default, and in eps, which is 10⁻⁵ in float32
 _RECORD = 0.8  # of the least error so far
 _PATIENCE = 100  # rounds without a record, beyond twice those that led to the last one
 _NOISE = 4  # eps: what rounding may add to a difference of values
@@ -38,7 +37,7 @@ class Rounds(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     record: jax.Array  # the least error
     recorded: jax.Array  # its round
-    value: jax.Array
+    value: jax.Array  # of the objective then
     evaluations: jax.Array  # of the rounds before this one
     status: jax.Array
     log: Log | None
@@ -106,16 +105,13 @@ def advance(
 def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     """Judges the round that has ended, and sets up another if there is need."""
     problem, x, aim = task.problem, run.point.x, rounds.pace.aim
-    bytes_ = 8 if problem.eps < 1e-10 else 4
-    tol = jnp.asarray(_TOLERANCES[bytes_] if task.tol is None else task.tol, x.dtype)
-    if task.tol is None:
-        idle = rounds.count > rounds.recorded + rounds.recorded // 2 + _PATIENCE // 10
-        tol = jnp.where(idle, jnp.clip(4 * rounds.record, tol, jnp.maximum(tol, 3 * problem.eps**0.5)), tol)
-    found = optimality.of(problem, task.terms, rounds.smoothings, x, rounds.first.units)
+    tol = _tolerance(task, rounds)
+    found = optimality.of(problem, task.terms, rounds.smoothings, x, rounds.first)
     last = _summary(task, run, rounds, found, tol)
     residual = jnp.max(found.residuals)
     error = jnp.maximum(residual, relative(last.left, found.yardstick))
     record = error < _RECORD * rounds.record
+    # A gap may be small while x is still on its way, so a clearly lower value counts too.
     lower = found.value < rounds.value - jnp.maximum(tol, rounds.record / 4) * found.yardstick
     recorded = jnp.where(record | lower, rounds.count, rounds.recorded)
 
@@ -125,14 +121,13 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     nonfinite = run.status == int(Status.NONFINITE)
     status = select(
         (nonfinite & (rounds.count == 0), Status.NONFINITE),
-        (run.status == int(Status.NO_MINIMIZER), Status.NO_MINIMIZER),
+        (found.unbounded | (run.status == int(Status.NO_MINIMIZER)), Status.NO_MINIMIZER),
         (last.solved & aim.probed & (aim.gain <= last.slack) & (residual <= tol), Status.CONVERGED),
         (stuck & found.infeasible, Status.INFEASIBLE),
         (nonfinite | (stuck & swamped) | (rounds.count > 3 * recorded + _PATIENCE), Status.STALLED),
         (run.steps >= task.max_steps, Status.MAX_STEPS),
         otherwise=RUNNING,
     )
-    if os.environ.get("DBG"): jax.debug.print("st {} ev {} in {} w {} viol {} res {} val {} left {} K {} {} gain {} soft {} ires {} k {}", run.steps, run.evaluations, run.status, jnp.stack([s.width/f.width for s,f in zip(rounds.smoothings,rounds.first.smoothings)]), found.violations, found.residuals, found.value, last.left/found.yardstick, aim.stretch, aim.allowance, aim.gain, aim.softness, run.residual, rounds.pace.streak)
     pace, factors, momentum = pacing.following(rounds.pace, last, x.size)
     smoothings = tuple(
         Smoothing(s.scale, s.width * factors[i], combine((1 + momentum, new), (-momentum, old)))
@@ -161,12 +156,25 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     )
 
 
+def _tolerance(task: Task, rounds: Rounds) -> jax.Array:
+    """The default gives way, up to 3√eps, once the records have stopped."""
+    eps, record = task.problem.eps, rounds.record
+    if task.tol is not None:
+        return jnp.asarray(task.tol, record.dtype)
+    target = max(_TOLERANCE[0], _TOLERANCE[1] * eps)
+    idle = rounds.count > rounds.recorded + rounds.recorded // 2 + _PATIENCE // 10
+    return jnp.where(idle, jnp.clip(4 * record, target, max(target, 3 * eps**0.5)), target)
+
+
+def _widths(smoothings: tuple[Smoothing, ...]) -> jax.Array:
+    return jnp.stack([s.width for s in smoothings])
+
+
 def _summary(
     task: Task, run: Run, rounds: Rounds, found: optimality.Found, tol: jax.Array
 ) -> pacing.Round:
     solved = run.status == int(Status.CONVERGED)
     noise = _NOISE * task.problem.eps * jnp.abs(run.point.value)
-    widths = jnp.stack([s.width for s in rounds.smoothings])
     agreement = sum(
         s.width * dot(optax.tree.sub(new, s.multiplier), optax.tree.sub(new, old)).astype(tol.dtype)
         for s, new, old in zip(
@@ -177,10 +185,13 @@ def _summary(
         steps=run.steps,
         solved=solved,
         left=jnp.where(solved, 0, jnp.fmax(run.stretch.midway - run.point.value - noise, 0)),
-        change=found.violations**2 @ (1 / widths),
+        change=found.violations**2 @ (1 / _widths(rounds.smoothings)),
         progress=found.violations / rounds.violations,
         met=found.residuals <= tol,
         turned=jnp.asarray(agreement < 0),
-        curvature=jnp.where(run.probe.valid & run.probe.complete & ~run.probe.flat, run.probe.curvature, jnp.inf),
+        curvature=jnp.where(
+            run.probe.valid & run.probe.complete & ~run.probe.flat, run.probe.curvature, jnp.inf
+        ),
+        headroom=_widths(rounds.first.smoothings) / _widths(rounds.smoothings),
         slack=tol * found.yardstick,
     )

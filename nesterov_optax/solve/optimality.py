@@ -14,17 +14,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nesterov_optax._core.programs import has_forward_derivative
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import largest
-from nesterov_optax.solve.envelope import Smoothed, Smoothing
+from nesterov_optax.solve import certificates
+from nesterov_optax.solve.envelope import Smoothed, Smoothing, true_value
 from nesterov_optax.solve.problem import Problem
-from nesterov_optax.solve.smoothing import PRODUCTS, Map
+from nesterov_optax.solve.smoothing import PRODUCTS, First, Map, geometric_mean
 from nesterov_optax.solve.stopping import relative
 from nesterov_optax.solve.terms import Term
-from nesterov_optax.solve.vector import Vector, each, maximum, where
+from nesterov_optax.solve.vector import Vector, each, maximum, minimum, where
 
-EVALUATIONS = 2 + PRODUCTS  # a product with a term counts as half of one
+EVALUATIONS = 3 + PRODUCTS  # a product with a term counts as half of one
 _ROUNDING = 2  # eps, of the sizes that an entry is summed from
+_EXCUSABLE = 16  # √eps of the value: the most of a gap that rounding may explain
 _NEGLIGIBLE = 1e-3  # of a typical entry: a smaller one is not its own yardstick
 
 
@@ -35,20 +38,19 @@ class Found(NamedTuple):
     violations: jax.Array  # each term's ‖v − z‖
     multipliers: tuple[Tree, ...]
     infeasible: jax.Array
+    unbounded: jax.Array
 
 
 class Conditions(NamedTuple):
     """Those of one term, in its scaled units."""
 
     multiplier: Tree
-    penalty: jax.Array  # h(v)
     violation: jax.Array  # ‖v − z‖
-    gap: jax.Array
-    work: jax.Array  # ⟨|y|, the sizes of v⟩: how much of the objective the term accounts for
+    gap: jax.Array  # beyond what rounding explains
+    whole_gap: jax.Array
+    work: jax.Array  # ⟨|y|, the sizes of v⟩, without outliers: its part in the objective
     missed: jax.Array  # the most that an entry is outside the domain by, relative to its size
-    outside: jax.Array  # ‖v − p‖²
-    pull: Vector  # the gradient of half of that
-    noise: Vector  # its rounding
+    outside: certificates.Outside
 
 
 def _of_term(
@@ -68,26 +70,38 @@ def _of_term(
     multiplier = smoothed.gradient(of.layout.unpack(v))
     y, z = packed(multiplier), packed(smoothed.nearest(of.layout.unpack(v)))
     typical = (x / units).norm() / x.size**0.5
-    sizes = abs(v) + of.rows(maximum(abs(x), units * (typical * _NEGLIGIBLE))) / scale
+    moving = of.rows(maximum(abs(x), units * (typical * _NEGLIGIBLE))) / scale
+    sizes = abs(v) + moving
     shift = largest(y) * smoothing.width
     rounding = (sizes + shift) * (_ROUNDING * eps)
 
-    # What rounding explains is no violation.
-    seen = where(abs(v - z) > rounding, v, z)
-    p = packed(smoothed.prox(of.layout.unpack(seen), jnp.zeros((), dtype)))
-    beyond = where(abs(seen - p) > rounding, seen - p, 0)
+    has_slopes = has_forward_derivative(penalty, v)
+
+    def gap_of(v: Vector, rounding: Vector) -> tuple[jax.Array, Vector]:
+        p = packed(smoothed.prox(of.layout.unpack(v), jnp.zeros((), dtype)))
+        beyond = where(abs(v - p) > rounding, v - p, 0)
+        # Slopes bound the difference of values, in which one outlier's rounding would drown it.
+        rise = (
+            (jax.grad(penalty)(p) - y) @ (p - z)
+            if has_slopes
+            else penalty(p) - penalty(z) - y @ (p - z)
+        )
+        return jnp.abs(rise) + abs(y) @ abs(beyond), beyond
+
+    gap, beyond = gap_of(where(abs(v - z) > rounding, v, z), rounding)
     sizes += shift * _NEGLIGIBLE
-    rise = penalty(p) - penalty(z)
     return Conditions(
         multiplier=multiplier,
-        penalty=penalty(v),
         violation=(v - z).norm(),
-        gap=jnp.abs(rise - y @ (p - z)) + abs(y) @ abs(beyond),
-        work=abs(y) @ sizes,
+        gap=gap,
+        whole_gap=gap_of(v, v.filled(0))[0],
+        work=abs(y) @ (moving + minimum(abs(v), geometric_mean(abs(v)))),
         missed=largest(each(relative, abs(beyond), sizes)),
-        outside=beyond @ beyond / smoothing.width,
-        pull=of.backward(beyond / scale) / smoothing.width,
-        noise=of.columns(where(abs(beyond) > 0, rounding / scale, 0)) / smoothing.width,
+        outside=certificates.Outside(
+            squared=beyond @ beyond / smoothing.width,
+            pull=of.backward(beyond / scale) / smoothing.width,
+            noise=of.columns(where(abs(beyond) > 0, rounding / scale, 0)) / smoothing.width,
+        ),
     )
 
 
@@ -96,35 +110,26 @@ def of(
     terms: tuple[Term, ...],
     smoothings: tuple[Smoothing, ...],
     x: Vector,
-    units: Vector,
+    first: First,
 ) -> Found:
+    units, eps = first.units, problem.eps
     parts = [_of_term(problem, *pair, x, units) for pair in zip(terms, smoothings, strict=True)]
-    value = problem.smooth(x) + problem.penalty(x) + sum(c.penalty for c in parts)
+    value = true_value(problem, terms, x)
     # A constant in the objective makes the value large, but not the terms' work.
     yardstick = jnp.minimum(jnp.abs(value), sum(c.work for c in parts))
-    residuals = [jnp.maximum(relative(len(parts) * c.gap, yardstick), c.missed) for c in parts]
+    # Rounding excuses a small share of the value, or all of one that is itself only rounding.
+    excusable = _EXCUSABLE * (eps**0.5 * jnp.abs(value) + eps * first.energy)
+    gaps = [jnp.maximum(c.gap, c.whole_gap - excusable) for c in parts]
+    residuals = [
+        jnp.maximum(relative(len(parts) * gap, yardstick), c.missed)
+        for c, gap in zip(parts, gaps, strict=True)
+    ]
     return Found(
         value=value,
         yardstick=yardstick,
         residuals=jnp.stack(residuals),
         violations=jnp.stack([c.violation for c in parts]),
         multipliers=tuple(c.multiplier for c in parts),
-        infeasible=_is_infeasible(problem, parts, x, units),
+        infeasible=certificates.is_infeasible(problem, [c.outside for c in parts], x, units),
+        unbounded=certificates.is_unbounded(problem, terms, first, x, value),
     )
-
-
-def _is_infeasible(
-    problem: Problem, conditions: list[Conditions], x: Vector, units: Vector
-) -> jax.Array:
-    """Farkas's lemma: a feasible point is at least ‖v − p‖²/‖its gradient‖ away."""
-    d = problem.tie(units)
-    outside = sum(c.outside for c in conditions)
-    pull = sum((c.pull for c in conditions), x.filled(0)) * d
-    noise = (sum((c.noise for c in conditions), x.filled(0)) * d).norm()
-    u, size = x / d, (x / d).norm()
-    # A step as long as the point shows which entries the domain of `prox` holds.
-    step = relative(jnp.where(size > 0, size, 1), pull.norm())
-    free = jnp.where(step < jnp.inf, (u - problem.prox(u - pull * step, 0.0, d)).norm() / step, 0)
-    needed = free * (size + relative(outside, pull.norm()) * (pull.norm() > 0).astype(size.dtype))
-    stationary = (needed < outside * problem.eps**0.5) | ((free <= 4 * noise) & (needed < outside))
-    return (outside > 0) & (stationary | (free == 0))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax.solve import implicit, sensitivity
-from nesterov_optax.solve.envelope import Smoothed, Smoothing, augmented
+from nesterov_optax.solve.envelope import Smoothed, Smoothing, augmented, true_value
 from nesterov_optax.solve.result import Result, Status
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.state import Task
@@ -41,10 +41,7 @@ def result_of(task: Task, outcome: Outcome) -> Result:
     aux = task.problem.objective(params)[1]
     if task.terms:
         # The augmented Lagrangian has the value's derivatives, but is not quite the value.
-        exact = task.problem.smooth(x) + task.problem.prepared(x).penalty(x)
-        exact += sum(
-            t.operator.value(t.image(layout.unpack(x))).astype(x.dtype) for t in task.terms
-        )
+        exact = true_value(task.problem.prepared(x), task.terms, x)
         value = jax.lax.stop_gradient(exact).astype(value.dtype) + _zero_with_slope_of(value)
     smoothed = [Smoothed(t.operator, s) for t, s in zip(task.terms, smoothings, strict=True)]
     return Result(

@@ -13,17 +13,15 @@ import jax.numpy as jnp
 
 from nesterov_optax.solve.state import Aim
 from nesterov_optax.solve.stopping import relative
-import os
-def _E(n,d): return float(os.environ.get(n,d))
 
 _STRETCHES = (12, 200)  # the method's steps in the first round, and in any
-_SMALL = int(_E("SMALL",256))  # parameters: up to here, Newton's method is tried in every round
+_SMALL = 256  # parameters: up to here, Newton's method is tried in every round
 _NEWTON_STEPS = 6  # on a small problem: what the first allowance pays for
 _ROUGH = 1e-2  # of the multipliers' last change: what Newton's method may leave ungained
 _NARROWING = 4  # after a round that Newton's method solved
 _FAST = 0.1  # of the last violation: a term that gets this near keeps its width
 STUCK = 0.9  # of the last violation: above this, the width narrows twice over
-_CAUTION = _E("CAUT",30)  # times the method's gain: momentum adds up the errors of many rounds
+_CAUTION = 30  # times the method's gain: momentum adds up the errors of many rounds
 
 
 class Pace(NamedTuple):
@@ -44,16 +42,18 @@ class Round(NamedTuple):
     met: jax.Array  # whether each term is within the tolerance
     turned: jax.Array  # whether the multipliers moved against their momentum
     curvature: jax.Array  # the least, if the probe found one
+    headroom: jax.Array  # each term's first width over its present one
     slack: jax.Array  # the tolerance, in the objective's units
 
 
-def first(size: int, gain: jax.Array) -> Pace:
+def first(size: int, energy: jax.Array) -> Pace:
     """The first round is probed, since a soft direction is cheapest to find at the first width."""
     stretch, zero = jnp.asarray(_STRETCHES[0], jnp.int32), jnp.zeros((), jnp.int32)
     allowance = zero + _NEWTON_STEPS * (min(size, _SMALL) + _STRETCHES[0])
     aim = Aim(
-        gain * _ROUGH**2,
-        jnp.ones_like(gain),
+        energy * _ROUGH**2,
+        energy,
+        jnp.ones_like(energy),
         stretch,
         allowance,
         stretch + allowance,
@@ -66,19 +66,21 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
     """Returns the next round's pace, the factor on each width, and the multipliers' momentum."""
     aim, balance = pace.aim, relative(last.left, last.change)
     coasting = (aim.stretch == _STRETCHES[1]) & ~last.solved
-    gentle = jnp.where(last.left > 0, jnp.clip((_CAUTION * balance) ** 0.1, 0.8, 1.25), _E("DROWN",1))
+    gentle = jnp.where(last.left > 0, jnp.clip((_CAUTION * balance) ** 0.1, 0.8, 1.25), 1)
     factor = jnp.where(coasting, gentle, jnp.clip(balance**0.25, 0.35, 2))
     factor = jnp.where(last.solved, 1 / _NARROWING, factor)
     factors = jnp.where(last.solved & (last.progress > STUCK), factor**2, factor)
     content = last.met | (last.solved & (last.progress <= _FAST))
     factors = jnp.where(content, jnp.maximum(factor, 1), factors)
+    # Beyond the first width, the envelopes are no longer what makes a round hard.
+    factors = jnp.minimum(factors, last.headroom)
 
     # After a failure, Newton's method waits until the method has had as many steps.
     failed = (aim.allowance > 0) & ~last.solved
     due = jnp.where(failed, last.steps + pace.allowance, pace.due)
     allowance = jnp.where(failed, pace.allowance + pace.allowance // 2, pace.allowance)
     near = jnp.all(last.met) & (last.left <= last.slack)
-    corrected = (near | ((size <= _SMALL) & ~coasting)) & (last.steps >= due)
+    corrected = (near | (size <= _SMALL)) & (last.steps >= due)
     granted = jnp.where(corrected, allowance, 0)
     stretch = aim.stretch + jnp.where(last.solved, 0, (aim.stretch + 4) // 5)
     stretch = jnp.minimum(stretch, _STRETCHES[1])
@@ -89,5 +91,5 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
 
     streak = jnp.where(coasting & ~last.turned & ~(near & corrected), pace.streak + 1, 0)
     count = streak.astype(factor.dtype)
-    aim = Aim(gain, softness, stretch, granted, last.steps + stretch + granted, near)
+    aim = Aim(gain, aim.energy, softness, stretch, granted, last.steps + stretch + granted, near)
     return Pace(aim, allowance, due, streak), factors, jnp.maximum(count - 1, 0) / (count + 2)

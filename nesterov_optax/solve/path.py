@@ -1,7 +1,8 @@
 """The entry point for a regularization path."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optax
@@ -71,13 +72,11 @@ def path(
     if prox is None:
         raise TypeError("`path` needs a penalty at strength 1, such as `prox=nag.prox.l1(1.0)`.")
     params, grid = call.checked_start(params), _grid(strengths)
-    settings = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
+    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
     task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
-    found: Path
     found, marks = driver.solve(Sweep, Plan(task, *grid), params, progress)
-    if not throw:
-        return found
-    return raising(found, marks, task.problem.layout, lambda: missing_values(fun, args))
+    missing = functools.partial(missing_values, fun, args)
+    return cast(Path, raising(found, marks, task.problem.layout, missing) if throw else found)
 
 
 def _grid(strengths: Any) -> tuple[Any, Any]:

@@ -54,7 +54,8 @@ class Result(NamedTuple):
         value: f + h there.
         aux: The objective's second output there, or None.
         residual: Newton's estimate of the relative distance to the solution, in scaled units.
-            It is infinite where none could be made.
+            It is infinite where none could be made. With `terms`, the relative error that the
+            optimality conditions allow in the objective and the constraints.
         steps: The steps of the method, and the iterations of Newton's corrections.
         evaluations: Those of the objective, and products with its Hessian, checks included.
         status: A `Status`, as an integer array.

@@ -1,11 +1,10 @@
 """The first smoothing of each term, in whatever units the problem has.
 
-Each parameter gets a unit from the curvature of f or, lacking that, from the slopes that pull on it.
+Each parameter gets a unit from the curvature of f or, lacking that, from the slopes that pull it.
 A term's entry is then measured by how far such units move it. At a width of 1 its envelope is about
 as stiff as the rest of the objective.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,21 +13,24 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._core.programs import has_forward_derivative
+from nesterov_optax._core.trees import Scalar
 from nesterov_optax._core.vectors import ratio, safe_range
 from nesterov_optax.prox.base import Prox
 from nesterov_optax.solve import scaling
-from nesterov_optax.solve.envelope import Smoothing
+from nesterov_optax.solve.envelope import Smoothing, true_value
 from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.problem import Linear, Problem
 from nesterov_optax.solve.terms import Term
 from nesterov_optax.solve.vector import Vector, each, minimum, where
 
 PRODUCTS = 8  # they give a row's length to within a factor of about 1.5
+_ALIKE = 3  # the factor within which two such lengths may be equal
 
 
 class Map(NamedTuple):
     """A term's function at a point, on packed vectors."""
 
+    operator: Prox
     layout: Layout  # of its output
     image: Vector
     forward: Linear
@@ -42,7 +44,12 @@ class Map(NamedTuple):
             return output.pack(term.image(layout.unpack(x))).astype(layout.dtype)
 
         image, transpose = jax.vjp(function, x)
-        return Map(output, image, jax.linearize(function, x)[1], lambda y: transpose(y)[0])
+        return Map(
+            term.operator, output, image, jax.linearize(function, x)[1], lambda y: transpose(y)[0]
+        )
+
+    def penalty(self, image: Vector) -> jax.Array:
+        return self.operator.value(self.layout.unpack(image)).astype(image.dtype)
 
     def rows(self, weights: Vector) -> Vector:
         """The length of each row, once the columns are multiplied by `weights`."""
@@ -64,24 +71,25 @@ def _inverse(v: Vector) -> Vector:
     return each(lambda x: ratio(1.0, x, 0.0), v)
 
 
-def _slopes(operator: Prox | None, layout: Layout, at: Vector) -> Vector:
+def _slopes(penalty: Callable[[Vector], Scalar], like: Vector) -> Vector:
     """How steeply a penalty rises, on average over both sides. A constraint gives 0."""
-    if operator is None:
-        return at.filled(0)
-    penalty: Callable[[Vector], jax.Array] = lambda v: operator.value(layout.unpack(v))  # noqa: E731
-    point = at.random(0)
-    if not has_forward_derivative(penalty, point):
-        return at.filled(1) * (penalty(point) / at.size)
-    slopes: Vector = (abs(jax.grad(penalty)(point)) + abs(jax.grad(penalty)(-point))) / 2
+
+    def value(v: Vector) -> jax.Array:
+        return jnp.asarray(penalty(v), like.dtype)
+
+    point = like.random(0)
+    if not has_forward_derivative(value, point):
+        return like.filled(1) * (value(point) / like.size)
+    slopes: Vector = (abs(jax.grad(value)(point)) + abs(jax.grad(value)(-point))) / 2
     return where(slopes < jnp.inf, slopes, 0)
 
 
-def _reach(operator: Prox, of: Map) -> Vector:
+def _reach(of: Map) -> Vector:
     """How far each entry is from the nearest edge of a constraint, or 0 if there is none."""
     far = of.image.random(0) * safe_range(of.image)[1] ** 0.4
 
     def to_edge(v: Vector) -> Vector:
-        held = of.layout.pack(operator.apply(of.layout.unpack(v), 0.0)).astype(far.dtype)
+        held = of.layout.pack(of.operator.apply(of.layout.unpack(v), 0.0)).astype(far.dtype)
         return where(abs(held) < abs(v) / 1024, abs(held - of.image), jnp.inf)
 
     nearest = minimum(to_edge(far), to_edge(-far))
@@ -90,50 +98,52 @@ def _reach(operator: Prox, of: Map) -> Vector:
 
 class First(NamedTuple):
     smoothings: tuple[Smoothing, ...]
+    start: Vector
+    value: jax.Array  # of the objective there
     units: Vector  # of the parameters
     energy: jax.Array  # about how much the objective has to lose
     evaluations: jax.Array
 
 
 def first(problem: Problem, terms: tuple[Term, ...], x: Vector) -> First:
-    point = problem.evaluate(x)
-    scale, _, spent = scaling.equilibrate(
-        problem, point, scaling.unscaled(problem, x), jnp.ones((), bool)
-    )
+    point, unscaled = problem.evaluate(x), scaling.unscaled(problem, x)
+    scale, _, spent = scaling.equilibrate(problem, point, unscaled, jnp.ones((), bool))
     maps = [Map.of(term, problem.layout, x) for term in terms]
-    pairs = list(zip((term.operator for term in terms), maps, strict=True))
 
-    own_slope = jax.grad(lambda v: problem.penalty(v) + 0 * v.sum())(x.random(0))
-    pull = abs(point.gradient) + where(abs(own_slope) < jnp.inf, abs(own_slope), 0)
-    pull = sum((of.columns(_slopes(h, of.layout, of.image)) for h, of in pairs), pull)
+    pull = abs(point.gradient) + _slopes(problem.penalty, x)
+    for of in maps:
+        pull += of.columns(_slopes(of.penalty, of.image))
     newton = where(scale.blank, 0, point.gradient * scale.own)
     energy = newton @ newton + abs(x) @ abs(point.gradient) + jnp.abs(problem.penalty(x))
-    for h, of in pairs:
-        energy += jnp.abs(h.value(of.layout.unpack(of.image))).astype(energy.dtype)
-        energy += _reach(h, of) @ _inverse(of.rows(_inverse(pull)))
+    for of in maps:
+        energy += jnp.abs(of.penalty(of.image)) + _reach(of) @ _inverse(of.rows(_inverse(pull)))
     energy = jnp.where((energy > 0) & (energy < jnp.inf), energy, 1)
 
     stiffness = where(scale.blank, pull * jnp.sqrt(x.size / energy), _inverse(scale.own))
-    # What only the constraints hold takes its unit from the rows that it shares with the others.
-    for weights in (
-        lambda of: _inverse(of.rows(_inverse(stiffness))),
-        lambda of: of.image.filled(1),
-    ):
-        shared = functools.reduce(Vector.__add__, (of.columns(weights(of)) for of in maps))
-        stiffness = where(stiffness > 0, stiffness, shared)
+    # What only constraints hold takes its unit from the rows that it shares with the others.
+    shared = alone = x.filled(0)
+    for of in maps:
+        shared += of.columns(_inverse(of.rows(_inverse(stiffness))))
+        alone += of.columns(of.image.filled(1))
+    stiffness = where(stiffness > 0, stiffness, where(shared > 0, shared, alone))
     units = where(stiffness > 0, _inverse(stiffness), 1)
-    smoothings = tuple(_smoothing(h, of, of.rows(units)) for h, of in pairs)
-    return First(smoothings, units, energy, spent + 1 + 6 * PRODUCTS)
+    smoothings = tuple(_smoothing(of, of.rows(units)) for of in maps)
+    value = true_value(problem, terms, x)
+    return First(smoothings, x, value, units, energy, spent + 2 + 3 * PRODUCTS)
 
 
-def _smoothing(operator: Prox, of: Map, rows: Vector) -> Smoothing:
-    image = of.layout.unpack(of.image)
-    octaves = where(rows > 0, each(jnp.log2, rows), 0)
-    common = ratio(octaves.sum(), where(rows > 0, rows.filled(1), 0).sum(), 0.0)
+def geometric_mean(v: Vector) -> jax.Array:
+    """Of the positive entries, or 1 if there are none."""
+    octaves, counted = where(v > 0, each(jnp.log2, v), 0), where(v > 0, v.filled(1), 0)
+    return jnp.exp2(ratio(octaves.sum(), counted.sum(), 0.0))
+
+
+def _smoothing(of: Map, rows: Vector) -> Smoothing:
+    image, common = of.layout.unpack(of.image), geometric_mean(rows)
     multiplier = optax.tree.zeros_like(image)
-    if operator.separable(image) is None:
-        return Smoothing(None, jnp.exp2(2 * common), multiplier)
+    if of.operator.separable(image) is None:
+        return Smoothing(None, common * common, multiplier)
     # Rows near the common length take it, since their differences may be noise.
-    octaves = where((rows > 0) & (abs(octaves - common) > 1.5), octaves, common)
-    scale = each(scaling.times_power_of_two, rows.filled(1), octaves)
+    apart = (rows > common * _ALIKE) | ((rows < common / _ALIKE) & (rows > 0))
+    scale = each(scaling.times_power_of_two, where(apart, rows, common), jnp.zeros_like(common))
     return Smoothing(of.layout.unpack(scale, jnp.minimum), jnp.ones_like(common), multiplier)

@@ -40,6 +40,7 @@ class Aim(NamedTuple):
     """How well one round of the method of multipliers is to be solved."""
 
     gain: jax.Array  # in value: a correction that promises less ends it
+    energy: jax.Array  # about how much the objective had to lose at the start
     softness: jax.Array  # the least curvature to allow for, in scaled units
     stretch: jax.Array  # the method's steps
     allowance: jax.Array  # the iterations of Newton's corrections after them, if any
@@ -109,7 +110,7 @@ class End(NamedTuple):
 class Bracket(NamedTuple):
     """Around the lowest point of a line."""
 
-    slope: jax.Array  # at its origin
+    origin: End
     low: End
     high: End
 

@@ -15,7 +15,6 @@ from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.state import Bracket, End, Phase, Run, Task, select
 from nesterov_optax.solve.stopping import Measured
 from nesterov_optax.solve.vector import choose
-import os
 
 _LEVEL = 0.1  # of the first slope: a point with less ends the search
 _TRIES = 30
@@ -30,7 +29,10 @@ def _softest(task: Task, run: Run) -> jax.Array:
 
 
 def _negligible(task: Task, run: Run) -> jax.Array:
-    return jnp.maximum(task.aim.gain, (_BLUR * task.problem.eps * run.size) ** 2)
+    """Rounding the point costs something too, but that excuses no large share of the value."""
+    eps = task.problem.eps
+    excusable = eps**0.5 * jnp.abs(run.point.value) + eps * task.aim.energy
+    return jnp.maximum(task.aim.gain, jnp.minimum((_BLUR * eps * run.size) ** 2, excusable))
 
 
 def next_round(task: Task, run: Run) -> Run:
@@ -73,10 +75,9 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
     stagnant = last.drowned & (bound <= noise) & (bound > last.gain / 2)
     small = (bound <= _negligible(task, run)) | stagnant
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
-    hopeless |= ~small & (run.steps >= jnp.minimum(task.max_steps, task.aim.deadline))
+    hopeless |= run.steps >= jnp.minimum(task.max_steps, task.aim.deadline)
     curved = task.problem.is_curved or task.problem.ridge is not None
     origin = End(jnp.zeros_like(gain), run.point.value, -jnp.abs(gain))
-    if os.environ.get("DBG")=="2": jax.debug.print("   cg {} out {} gain {} bound {} neg {} last a {} tries {} soft {}", k.count, k.outcome, gain, bound, _negligible(task,run), run.line.moved, run.line.tries, k.softest)
     return run._replace(
         phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.SEARCH),
@@ -90,7 +91,7 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
             tries=jnp.zeros_like(run.steps),
             moved=jnp.zeros_like(gain),
         ),
-        bracket=Bracket(origin.slope, origin, origin._replace(length=jnp.full_like(gain, jnp.inf))),
+        bracket=Bracket(origin, origin, origin._replace(length=jnp.full_like(gain, jnp.inf))),
         correction=last._replace(
             gain=bound,
             distance=measured.distance,
@@ -112,7 +113,7 @@ def search(task: Task, run: Run) -> Run:
     noise = rounding.of_value(task, run.point.value, run.size)
     rise = here.value - run.point.value
     sound = (rise <= noise) & ~runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
-    level = jnp.abs(here.slope) <= -_LEVEL * bracket.slope
+    level = jnp.abs(here.slope) <= -_LEVEL * bracket.origin.slope
     falling = sound & (here.slope < 0)
     accepted = falling | (sound & (level | (rise < -noise)))
     low, high = choose(falling, here, bracket.low), choose(falling, bracket.high, here)
@@ -129,14 +130,15 @@ def search(task: Task, run: Run) -> Run:
     ended |= correction.small & (line.tries >= 2)
 
     moved = jnp.where(accepted, line.length, line.moved)
-    # A step that goes on well beyond its end has met less curvature than its gain assumed.
-    final = correction.final & (moved < 4) & ended
+    # A step that gains more than its bound has met less curvature than that assumed.
+    fall = bracket.origin.value - jnp.where(accepted, here.value, run.point.value)
+    final = correction.final & ended & (fall <= _negligible(task, run) + noise)
     saddle = run.probe.valid & (run.probe.curvature < -(task.problem.hessian_eps**0.5))
     return run._replace(
         point=choose(accepted, trial.point, run.point),
         face=choose(accepted & (moved != 1), trial.face, run.face),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
-        bracket=Bracket(bracket.slope, low, high),
+        bracket=Bracket(bracket.origin, low, high),
         stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
         status=select((final & ~saddle, Status.CONVERGED), otherwise=run.status),
         phase=select(

@@ -37,7 +37,12 @@ def _traced(name: str, pair: Any, params: Tree, args: tuple[Any, ...]) -> Term:
     function, operator = pair[0], checked(pair[1], f"The second half of {name}")
     if operator is None:
         raise TypeError(f"{name} has no operator. It must be a pair, {_EXAMPLE}.")
-    program = traced(function, params, args if _takes_data(function) else ())
+    takes_data = _takes_data(function)
+    if takes_data and not args:
+        raise TypeError(
+            f"The function of {name} takes more than the parameters, but `*args` is empty."
+        )
+    program = traced(function, params, args if takes_data else ())
     if not is_affine(program):
         raise ValueError(
             f"The function of {name} is not affine in the parameters. It may only add them, select"
@@ -59,4 +64,4 @@ def _takes_data(function: Callable[..., Tree]) -> bool:
         _, *rest = inspect.signature(function).parameters.values()
     except ValueError:  # it has no signature, or no argument at all
         return False
-    return any(p.default is p.empty and p.kind <= p.VAR_POSITIONAL for p in rest)
+    return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in rest)

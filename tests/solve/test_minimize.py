@@ -170,3 +170,15 @@ def test_progress_shows_one_finished_bar_for_each_run(capsys):
 def test_bad_input(fun, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nag.minimize(fun, np.zeros(2), **options)
+
+
+def test_a_history_holds_each_check_and_changes_nothing():
+    def bowl(w):
+        return jnp.sum(jnp.cosh(jnp.cumsum(w) - 2))
+
+    plain, logged = (nag.minimize(bowl, jnp.zeros(30), history=wanted) for wanted in (False, True))
+    steps, evaluations, values, residuals = map(np.asarray, logged.history)
+    assert plain.history is None and np.array_equal(plain.params, logged.params)
+    assert_allclose(values[[0, -1]], [30 * np.cosh(2), 30], rtol=1e-6)
+    assert (steps[0], steps[-1], residuals[-1]) == (0, plain.steps, plain.residual)
+    assert len(steps) > 3 and np.all(np.diff(evaluations) > 0) and np.all(np.diff(values) < 1e-4)
