@@ -31,12 +31,12 @@ from bench.timing import (
 )
 
 LEAST_GOAL, LOOSE_GOAL = 1e-10, 1e-6
-ROUNDS = 5
+ROUNDS = 3
 SLOW_SECONDS = 2  # a job that takes longer is timed once
 SCALES = (1, 10)
 GROWING = {
     "sparse lasso": (sparse_lasso, 200_000),
-    "sparse quantile regression": (sparse_quantile_regression, 50_000),
+    "sparse quantile regression": (sparse_quantile_regression, 25_000),
 }
 
 
@@ -123,7 +123,7 @@ def growth() -> None:
         jobs = {str(scale): functools.partial(build(scale).ours, None) for scale in SCALES}
         counts, cells = zip(*(work_of(job()) for job in jobs.values()), strict=True)
         # The calls above have warmed up, and `interleave` would spend a round on that again.
-        seconds = np.array([[timed(job)[1] for job in jobs.values()] for _ in range(3)])
+        seconds = np.array([[timed(job)[1] for job in jobs.values()] for _ in range(ROUNDS)])
         each = 1e3 * seconds / counts
         small, large = (in_fresh_process(peak_growth, name, scale) for scale in SCALES)
         rows.append(

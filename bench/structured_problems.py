@@ -202,8 +202,8 @@ def quantile_regression() -> Contest:
 
 
 def sparse_quantile_regression(scale: int = 1) -> Contest:
-    """10,000 × 50 with an intercept and 50,000 non-zeros; rows and non-zeros times `scale`."""
-    generator, rows = np.random.default_rng(0), 10_000 * scale
+    """5,000 × 50 with an intercept and 25,000 non-zeros; rows and non-zeros times `scale`."""
+    generator, rows = np.random.default_rng(0), 5000 * scale
     settings = {"density": 4 / 49, "rng": generator, "data_sampler": generator.standard_normal}
     columns = sparse.random_array((rows, 49), **settings)
     return quantile_contest(sparse.hstack([np.ones((rows, 1)), columns], format="csr"))

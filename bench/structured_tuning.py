@@ -15,13 +15,13 @@ OURS, PRIMAL_DUAL = "ours", "pyproximal"
 STRIDE = 0.5  # between tolerances, in digits
 MOST_DIGITS = 14
 SEARCH_SECONDS = 15  # for one solver and one goal, after which no further run starts
-MAX_ITERATIONS = 10_000  # of the primal-dual solver
+MAX_ITERATIONS = 6000  # of the primal-dual solver
 
 # For each of the two goals: −log₁₀ of the tolerance, or the steps. A run tightens a tolerance that
 # misses. It also loosens a peer's, which a change in our accuracy could leave too tight.
 RECORDED: dict[str, dict[str, tuple[Any, Any]]] = {
     "lasso-path": {OURS: (None, 2), "`lasso_path`": (7, 4.5), "skglm": (6.5, 4.5)},
-    "cross-validation": {OURS: (None, 3), "`LassoCV`": (7, 5), "skglm": (7, 4.5)},
+    "cross-validation": {OURS: (None, 2.5), "`LassoCV`": (7, 5), "skglm": (7, 4.5)},
     "logistic-path": {OURS: (None, 0.5), "liblinear": (7.5, 5.5), "skglm": (7.5, 5)},
     "sparse-lasso": {OURS: (None, 0.5), "`Lasso`": (5, 3), "skglm": (6, 5)},
     "quantile": {OURS: (None, 6)},
