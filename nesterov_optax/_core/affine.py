@@ -17,19 +17,22 @@ _STEPS = {"sign", "floor", "ceil", "round", "rem", "stop_gradient"}
 
 def is_affine(program: Program) -> bool:
     """Whether its derivative is the same everywhere, and no step hides behind that derivative."""
-    return _is_affine(program.code)
+    return _is_affine(program.code, len(program.captured))
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _is_affine(code: Any) -> bool:
+def _is_affine(code: Any, captured_count: int) -> bool:
     jaxpr = code.jaxpr
-    if _has_step(jaxpr, jaxpr.invars):
+    if _has_step(jaxpr, jaxpr.invars[captured_count:]):
         return False
 
     def derivative(point: list[Any], captured: list[Any], change: list[Any]) -> Any:
-        return jax.jvp(functools.partial(jax.core.eval_jaxpr, jaxpr, captured), point, change)[1]
+        return jax.jvp(functools.partial(jax.core.eval_jaxpr, jaxpr, [], *captured), point, change)[
+            1
+        ]
 
-    point, captured = ([v.aval for v in vs] for vs in (jaxpr.invars, jaxpr.constvars))
+    shapes = [variable.aval for variable in jaxpr.invars]
+    captured, point = shapes[:captured_count], shapes[captured_count:]
     traced = jax.make_jaxpr(derivative)(point, captured, point).jaxpr
     used = partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[1]
     return not any(used[: len(point)])

@@ -39,12 +39,14 @@ class Program:
     captured: list[Any]
 
     def __call__(self, *arguments: Tree) -> Tree:
-        outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        outputs = jax.core.eval_jaxpr(
+            self.code.jaxpr, [], *self.captured, *jax.tree.leaves(arguments)
+        )
         return jax.tree.unflatten(self.code.output, outputs)
 
     def examples(self) -> list[Any]:
         """The shapes and dtypes of its arguments' leaves."""
-        return [_shape(variable.aval) for variable in self.code.jaxpr.invars]
+        return [_shape(variable.aval) for variable in self.code.jaxpr.invars[len(self.captured) :]]
 
     def entrywise_shapes(self) -> Iterator[set[tuple[int, ...]]]:
         """The shapes of the operands of each operation that is neither a product nor a call."""
@@ -73,12 +75,12 @@ def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> P
         jaxpr, captured = _opened(closed, jax.tree.leaves(bound))
         key, rules = _fingerprint(jaxpr)
         if rules:
-            key = _Rules(key, rules, jaxpr).fingerprint()
-    return Program(_Code(_Hashed(key), jaxpr, jax.tree.structure(shape)), captured)
+            key = _Rules(key, rules, len(captured), jaxpr).fingerprint()
+    return Program(_Code(_Hashed((key, len(captured))), jaxpr, jax.tree.structure(shape)), captured)
 
 
 def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
-    """Makes constant inputs of the leading arguments, and of the floats written into the code."""
+    """Makes leading inputs of its constants, of `bound`, and of the floats written into it."""
     jaxpr = closed.jaxpr
     variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
     # JAX may hold on to a NumPy array's conversion from before a switch of precision.
@@ -104,7 +106,9 @@ def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     ]
     inputs = jaxpr.invars[len(bound) :]
     names = jaxpr.debug_info.with_unknown_names()
-    return core.Jaxpr(variables, inputs, jaxpr.outvars, equations, jaxpr.effects, names), captured
+    return core.Jaxpr(
+        [], variables + inputs, jaxpr.outvars, equations, jaxpr.effects, names
+    ), captured
 
 
 class _Hashed:
@@ -173,6 +177,7 @@ class _Rules:
 
     key: Hashable
     rules: tuple[Constant, ...]
+    captured: int  # of its inputs
     jaxpr: Any = dataclasses.field(compare=False)
 
     @functools.lru_cache(maxsize=CACHED_PROGRAMS)  # noqa: B019
@@ -180,13 +185,13 @@ class _Rules:
         """Adds what the rules compute. If that cannot be traced, it adds the rules themselves."""
 
         def pull_back(captured: list[Any], inputs: list[Any]) -> Any:
-            run = functools.partial(jax.core.eval_jaxpr, self.jaxpr, captured)
+            run = functools.partial(jax.core.eval_jaxpr, self.jaxpr, [], *captured)
             outputs, transpose = jax.vjp(run, *inputs)
             return transpose(optax.tree.zeros_like(outputs))
 
-        shapes = [[_shape(v.aval) for v in vs] for vs in (self.jaxpr.constvars, self.jaxpr.invars)]
+        shapes = [_shape(variable.aval) for variable in self.jaxpr.invars]
         try:
-            closed = jax.make_jaxpr(pull_back)(*shapes)
+            closed = jax.make_jaxpr(pull_back)(shapes[: self.captured], shapes[self.captured :])
         except (TypeError, ValueError):
             return self.key, self.rules
         return self.key, _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))

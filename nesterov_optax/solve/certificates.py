@@ -37,7 +37,7 @@ def is_infeasible(problem: Problem, outsides: list[Outside], x: Vector, units: V
     free = jnp.where(step < jnp.inf, (u - problem.prox(u - pull * step, 0.0, d)).norm() / step, 0)
     distance = relative(squared, free * reach)
     is_rounding = free <= 4 * (noise * d).norm()
-    return (distance > jnp.where(is_rounding, 1, problem.eps**-0.5)) & (squared > 0)
+    return jnp.greater(distance, jnp.where(is_rounding, 1, problem.eps**-0.5))
 
 
 def is_unbounded(
@@ -53,4 +53,4 @@ def is_unbounded(
         beyond = norm(optax.tree.sub(v, h.prox(v, jnp.zeros_like(value))))
         outside += beyond.astype(value.dtype) / jnp.sqrt(smoothing.width)
     falls = (fall > _FAR_OUT * first.energy) & (true_value(problem, terms, far) < -fall / (2 * eps))
-    return falls & (outside <= eps**0.5 * (far / first.units).norm())
+    return jnp.logical_and(falls, outside <= eps**0.5 * (far / first.units).norm())

@@ -55,7 +55,7 @@ def prepare(task: Task, run: Run) -> Run:
     # After a step that a kink cut short, the method is quicker, unless the valley is too narrow.
     narrow = run.krylov.softest * stretch * stretch < _NARROW
     narrow &= (run.krylov.outcome == int(Outcome.SOLVED)) & (changed > 0)
-    near = pull <= stopping.tolerances(task).near * run.size
+    near = pull <= problem.eps**0.75 * run.size
     worthwhile = jnp.where(
         run.correction.cut_short,
         cheap & (narrow | problem.is_curved) & (run.progress.cuts <= _CUTS),
@@ -64,7 +64,7 @@ def prepare(task: Task, run: Run) -> Run:
     # At the start, a correction pays only if there may be nothing else to do.
     fresh = (run.stretch.length == FIRST_STRETCH) & ~run.probe.valid
     worthwhile = jnp.where(fresh, near, worthwhile)
-    if task.aim is not None:
+    if task.aim is not None:  # a round has one stretch, and then its allowance decides
         worthwhile = run.stretch.length == 0
 
     # Eisenstat and Walker's forcing term: solve as well as the last model predicted this gradient.
@@ -89,16 +89,11 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
     """Iterates until the system is solved, its budget is spent, or the next pause."""
     problem, probing, before = task.problem, run.probe.wanted, run.krylov.count
     system = _system(task, run)
-    # A correction may cost as much as all before it. The probe is a check, not a step.
-    budget = jnp.where(
-        probing,
-        jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
-        before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
-    )
-    if task.aim is not None:
-        left = before + jnp.minimum(task.max_steps, task.aim.deadline) - run.steps
-        budget = jnp.where(probing, task.aim.allowance // 4 + min(run.start.size, 256), left)
-    goal = _goal(task, run) if task.aim is None else subproblem.goal(task, run)
+    if task.aim is None:
+        budget, goal, judge = _budget(task, run), _goal(task, run), _corrected
+    else:
+        budget, goal = subproblem.budget(task, run), subproblem.goal(task, run)
+        judge = subproblem.corrected
     goal = choose(probing, Goal(_HIDDEN[run.start.size > _LEAST_BUDGET], 0.0, 0.0), goal)
     limit = jnp.minimum(budget, before + (until - run.evaluations))
     k = krylov.advance(run.krylov, system.symmetric, goal, limit, problem.eps, problem.hessian_eps)
@@ -109,11 +104,20 @@ def solve(task: Task, run: Run, until: jax.Array) -> Run:
         steps=run.steps + jnp.where(probing, 0, k.count - before),
         evaluations=run.evaluations + (k.count - before) + ended.astype(jnp.int32),
     )
-    judge = _corrected if task.aim is None else subproblem.corrected
     finished = choose(
         probing, _probed(task, run, system), judge(task, *_measured(task, run, system))
     )
     return choose(ended, finished, run)
+
+
+def _budget(task: Task, run: Run) -> jax.Array:
+    """A correction may cost as much as all before it. The probe is a check, not a step."""
+    before = run.krylov.count
+    return jnp.where(
+        run.probe.wanted,
+        jnp.where(run.status == RUNNING, task.max_steps, run.steps) + _LEAST_BUDGET,
+        before + jnp.minimum(task.max_steps - run.steps, run.steps - 2 * before + _LEAST_BUDGET),
+    )
 
 
 def _softest(run: Run) -> jax.Array:

@@ -13,7 +13,6 @@ from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.solve.progress import ProgressBar, over_lanes
-from nesterov_optax.solve.single import Single
 from nesterov_optax.solve.sweep import Sweep
 from nesterov_optax.solve.vector import Vector
 
@@ -81,8 +80,8 @@ def _programs(kind: Any, structure: Any, progress: bool, outermost: bool) -> _Pr
     return _Programs(kind, progress, outermost)
 
 
-def solve(kind: type[Single | Sweep], job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
-    """Runs a `Task` or a `Plan`. Returns the result, and marks on the entries that run away."""
+def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
+    """Runs a `Task` as a `Single` or a `Plan` as a `Sweep`. Also marks entries that run away."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
     leaves, structure = jax.tree.flatten((job, params))
     programs = _programs(kind, structure, progress, not staged and not any(map(is_traced, leaves)))

@@ -149,7 +149,7 @@ def true_value(problem: Problem, terms: tuple[Term, ...], x: Vector) -> jax.Arra
 
 def stiffest(problem: Problem) -> Problem:
     """With each envelope as curved as it can be, since that changes from one step to the next."""
-    if not isinstance(problem.objective, Augmented):
-        return problem
-    objective: Any = dataclasses.replace(problem.objective, stiffest=True)
+    objective: Any = problem.objective
+    if isinstance(objective, Augmented):
+        objective = dataclasses.replace(objective, stiffest=True)
     return dataclasses.replace(problem, objective=objective)

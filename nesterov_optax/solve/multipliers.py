@@ -185,6 +185,7 @@ def _summary(
         steps=run.steps,
         solved=solved,
         left=jnp.where(solved, 0, jnp.fmax(run.stretch.midway - run.point.value - noise, 0)),
+        noise=noise,
         change=found.violations**2 @ (1 / _widths(rounds.smoothings)),
         progress=found.violations / rounds.violations,
         met=found.residuals <= tol,

@@ -1,10 +1,10 @@
 """How far a point and its multipliers are from the optimality conditions of the terms.
 
 A minimizer x of the augmented Lagrangian has met the condition on the gradients. What is left is
-that each v = A(x) is the z at which its multiplier y is a subgradient. With p the point of h's domain
-nearest to v,
+that each v = A(x) is the z at which its multiplier y is a subgradient. With p the point of h's
+domain that is nearest to v,
 
-    gap = Σ |h(p) − h(z) − ⟨y, p − z⟩| + ⟨|y|, |v − p|⟩
+    gap = Σ ⟨∇h(p) − y, p − z⟩ + ⟨|y|, |v − p|⟩
 
 bounds the error of the objective, and |v − p| is what a constraint is missed by.
 """
@@ -80,7 +80,7 @@ def _of_term(
     def gap_of(v: Vector, rounding: Vector) -> tuple[jax.Array, Vector]:
         p = packed(smoothed.prox(of.layout.unpack(v), jnp.zeros((), dtype)))
         beyond = where(abs(v - p) > rounding, v - p, 0)
-        # Slopes bound the difference of values, in which one outlier's rounding would drown it.
+        # Values would do too, but one outlier's rounding would drown their difference.
         rise = (
             (jax.grad(penalty)(p) - y) @ (p - z)
             if has_slopes

@@ -15,12 +15,15 @@ from nesterov_optax.solve.state import Aim
 from nesterov_optax.solve.stopping import relative
 
 _STRETCHES = (12, 200)  # the method's steps in the first round, and in any
-_SMALL = 256  # parameters: up to here, Newton's method is tried in every round
+SMALL = 256  # parameters: up to here, Newton's method is tried in every round
 _NEWTON_STEPS = 6  # on a small problem: what the first allowance pays for
 _ROUGH = 1e-2  # of the multipliers' last change: what Newton's method may leave ungained
 _NARROWING = 4  # after a round that Newton's method solved
 _FAST = 0.1  # of the last violation: a term that gets this near keeps its width
 STUCK = 0.9  # of the last violation: above this, the width narrows twice over
+_FACTORS = (0.35, 2)  # on a width, after a round that it did not solve
+_DAMPING = (0.25, 0.1)  # the power of the balance in that factor, without and with momentum
+_GENTLE_WIDENING = 1.25  # with momentum, which assumes a steady width
 _CAUTION = 30  # times the method's gain: momentum adds up the errors of many rounds
 
 
@@ -37,6 +40,7 @@ class Round(NamedTuple):
     steps: jax.Array  # of the whole solve
     solved: jax.Array  # by Newton's method
     left: jax.Array  # what the second half of it gained, beyond rounding
+    noise: jax.Array  # that rounding
     change: jax.Array  # Σ μ‖Δy‖²
     progress: jax.Array  # each term's violation over its last
     met: jax.Array  # whether each term is within the tolerance
@@ -49,7 +53,7 @@ class Round(NamedTuple):
 def first(size: int, energy: jax.Array) -> Pace:
     """The first round is probed, since a soft direction is cheapest to find at the first width."""
     stretch, zero = jnp.asarray(_STRETCHES[0], jnp.int32), jnp.zeros((), jnp.int32)
-    allowance = zero + _NEWTON_STEPS * (min(size, _SMALL) + _STRETCHES[0])
+    allowance = zero + _NEWTON_STEPS * (min(size, SMALL) + _STRETCHES[0])
     aim = Aim(
         energy * _ROUGH**2,
         energy,
@@ -66,8 +70,10 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
     """Returns the next round's pace, the factor on each width, and the multipliers' momentum."""
     aim, balance = pace.aim, relative(last.left, last.change)
     coasting = (aim.stretch == _STRETCHES[1]) & ~last.solved
-    gentle = jnp.where(last.left > 0, jnp.clip((_CAUTION * balance) ** 0.1, 0.8, 1.25), 1)
-    factor = jnp.where(coasting, gentle, jnp.clip(balance**0.25, 0.35, 2))
+    gentle = (_CAUTION * relative(last.left + last.noise, last.change)) ** _DAMPING[1]
+    # A gain that is lost in rounding is no reason to widen.
+    gentle = jnp.clip(gentle, _FACTORS[0], jnp.where(last.left > 0, _GENTLE_WIDENING, 1))
+    factor = jnp.where(coasting, gentle, jnp.clip(balance ** _DAMPING[0], *_FACTORS))
     factor = jnp.where(last.solved, 1 / _NARROWING, factor)
     factors = jnp.where(last.solved & (last.progress > STUCK), factor**2, factor)
     content = last.met | (last.solved & (last.progress <= _FAST))
@@ -80,7 +86,7 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
     due = jnp.where(failed, last.steps + pace.allowance, pace.due)
     allowance = jnp.where(failed, pace.allowance + pace.allowance // 2, pace.allowance)
     near = jnp.all(last.met) & (last.left <= last.slack)
-    corrected = (near | (size <= _SMALL)) & (last.steps >= due)
+    corrected = (near | (size <= SMALL)) & (last.steps >= due)
     granted = jnp.where(corrected, allowance, 0)
     stretch = aim.stretch + jnp.where(last.solved, 0, (aim.stretch + 4) // 5)
     stretch = jnp.minimum(stretch, _STRETCHES[1])

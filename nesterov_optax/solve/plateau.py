@@ -106,14 +106,15 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         length = jnp.asarray(lengths, size.dtype)[last.ray]
         ray, onward = ray * length, length < 0
         looked_at = wanted[kind] & (abs(ray) > 0).any()
-        wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, jnp.asarray(measured)[last.ray])
+        may_end = (kind != _SOFTEST) | (run.probe.curvature < task.problem.eps**0.5 / 10)
+        is_measured = jnp.asarray(measured)[last.ray] & may_end
+        wall = _climb(task, run, ray, kind == _SOFTEST, looked_at, is_measured)
         first, second = wall.found[2] - wall.found[1], wall.found[3] - wall.found[2]
         resolved = (second > 16 * 2.0**-_BISECTIONS) & (
             wall.found[1] - wall.found[0] > first * wall.rise**-0.5
         )
         # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
         endless = resolved & (first > wall.rise**-0.25 * second) & (first < wall.rise * second)
-        endless &= (kind != _SOFTEST) | (run.probe.curvature < task.problem.eps**0.5 / 10)
         falls = wall.falls & (kind >= _SOFTEST)
         # Beyond a point that was seen to lie in a bowl, a lower one is only another minimum.
         endless |= wall.falls & (kind < _SOFTEST) & onward & ~in_bowl

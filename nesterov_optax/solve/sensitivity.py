@@ -5,6 +5,7 @@ belong to multipliers that are not unique.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.problem import Linear, Problem
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.terms import Term
-from nesterov_optax.solve.vector import Vector
+from nesterov_optax.solve.vector import Vector, each
 
 _MAX_ITERATIONS = 500  # each is a Newton system; a narrow width leaves few distinct eigenvalues
 _DOUBT = 4  # times an entry's violation and rounding: how far it may be from where it belongs
@@ -81,7 +82,7 @@ def _settled_jvp(primals: Any, tangents: Any) -> Any:
 
     q = packed([s.multiplier for s in smoothings])
     push = jax.jvp(
-        lambda *numbers: stepped(*numbers, q),
+        functools.partial(stepped, q=q),
         (at.problem, at.terms),
         (change.problem, change.terms),
     )[1]
@@ -111,7 +112,7 @@ def _solved(matrix: Linear, r: Vector, clear: jax.Array, eps: float, throw: bool
     # A derivative that nobody asked for arrives as zeros.
     sound = (clear & jnp.all(solved)) | ~(abs(r) > 0).any()
     sound = refusing_derivative(sound) if throw else sound
-    return jax.tree.map(lambda both: jnp.where(sound, both[0], jnp.nan), solutions)
+    return each(lambda both: jnp.where(sound, both[0], jnp.nan), solutions)
 
 
 def _is_clear_of_kinks(at: Saddle) -> jax.Array:
@@ -125,7 +126,7 @@ def _is_clear_of_kinks(at: Saddle) -> jax.Array:
         noise = layout.unpack(layout.pack(v).random(0))
         one, other = (
             jax.jvp(
-                lambda w, h=h: h.prox(w, h.smoothing.width),  # type: ignore[misc]
+                lambda w, h=h: h.prox(w, h.smoothing.width),
                 (combine((1, w), (side * doubt, noise)),),
                 (noise,),
             )[1]

@@ -25,16 +25,17 @@ _POLISHES = 24  # corrections beyond the tolerance, for entries that are small b
 class Tolerances(NamedTuple):
     target: Any  # a residual that ends the solve
     acceptable: Any  # one that ends it once rounding has stopped progress
-    near: Any  # one that values are too coarse to judge
+    near: Any  # `fine`, or the tolerance if that is looser
+    fine: Any  # one that values are too coarse to judge
 
 
 def tolerances(task: Task) -> Tolerances:
     eps = task.problem.eps
     near = 3 * eps**0.5
     if task.tol is None:
-        return Tolerances(eps**0.75, near, near)
+        return Tolerances(eps**0.75, near, near, near)
     tol = jnp.asarray(task.tol, task.problem.layout.dtype)
-    return Tolerances(tol, tol, jnp.maximum(tol, near))
+    return Tolerances(tol, tol, jnp.maximum(tol, near), near)
 
 
 def magnitudes(run: Run) -> Vector:
@@ -92,10 +93,12 @@ def judge(task: Task, run: Run, measured: Measured) -> Verdict:
     residual = noise / jnp.sqrt(count)
     residual = jnp.maximum(residual, noise / _SAMPLES**0.5)  # rounding also has a bias, which stays
     met = within | ((stagnant | averaging) & (residual <= limits.acceptable))
-    small = noisy | (nearby & (length <= limits.near * size))
+    # A loose tolerance says nothing while the active set is still changing.
+    close = jnp.where(holds, limits.near, limits.fine)
+    small = noisy | (nearby & (length <= close * size))
 
     # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = abs(step) * run.scale.d > magnitudes(run) * limits.near
+    restless = abs(step) * run.scale.d > magnitudes(run) * close
     polishing = met & restless.any() & (gain > rounding.of_value(task, run.point.value))
     polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
     correction = last._replace(

@@ -1,7 +1,7 @@
 """Newton's method on an augmented Lagrangian, which is nearly piecewise linear.
 
-Two things set it apart. Its kinks are narrow parabolas, and only an exact line search lands in them.
-And its minimizer need not be unique or well determined, so a correction is judged by what it gains:
+Its kinks are narrow parabolas, and only an exact line search lands in them. Its minimizer need not
+be unique or well determined, so a correction is judged by what is left to gain:
 
     bound = −⟨∇, Δ⟩ + ‖r‖²/λ
 """
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 
 from nesterov_optax.solve import acceleration, rounding, runaway
 from nesterov_optax.solve.krylov import Goal, Outcome
+from nesterov_optax.solve.pacing import SMALL
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.state import Bracket, End, Phase, Run, Task, select
 from nesterov_optax.solve.stopping import Measured
 from nesterov_optax.solve.vector import choose
 
 _LEVEL = 0.1  # of the first slope: a point with less ends the search
-_TRIES = 30
+_TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
+_PROBE_SHARES = (2, 12)  # the allowance over the probe's budget, on a small and a large problem
 _BLUR = 2  # eps: what rounding moves the point by
 
 
@@ -55,6 +57,16 @@ def weigh(task: Task, run: Run) -> Run:
     )
 
 
+def _deadline(task: Task) -> jax.Array:
+    return jnp.minimum(task.max_steps, task.aim.deadline)
+
+
+def budget(task: Task, run: Run) -> jax.Array:
+    """The probe finishes on a small problem. On a large one it finds a direction that is apart."""
+    of_probe = task.aim.allowance // _PROBE_SHARES[run.start.size > SMALL]
+    return jnp.where(run.probe.wanted, of_probe, run.krylov.count + _deadline(task) - run.steps)
+
+
 def goal(task: Task, run: Run) -> Goal:
     """A loose solve will do, until one has found nothing more to gain."""
     last = run.correction
@@ -75,7 +87,7 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
     stagnant = last.drowned & (bound <= noise) & (bound > last.gain / 2)
     small = (bound <= _negligible(task, run)) | stagnant
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
-    hopeless |= run.steps >= jnp.minimum(task.max_steps, task.aim.deadline)
+    hopeless |= run.steps >= _deadline(task)
     curved = task.problem.is_curved or task.problem.ridge is not None
     origin = End(jnp.zeros_like(gain), run.point.value, -jnp.abs(gain))
     return run._replace(
@@ -98,7 +110,8 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
             size=run.size,
             drowned=gain <= noise,
             small=small,
-            final=small & (run.probe.valid | ~task.aim.probed),
+            # An entry on the very edge of the active set may never settle.
+            final=small & (run.probe.valid | ~task.aim.probed) & (measured.holds | last.small),
             restless=abs(measured.step) * run.scale.d > abs(run.point.x) * task.problem.eps**0.25,
             travelled=last.travelled + measured.length / run.size,
         ),

@@ -87,7 +87,7 @@ class Sweep(NamedTuple):
         results = jax.lax.map(
             lambda pair: result_of(_at(plan.task, pair[0]), pair[1]), (strengths, outcomes)
         )
-        return Path(strengths, *results), outcomes.marks  # type: ignore[arg-type]
+        return Path(strengths, *results), outcomes.marks
 
 
 def _at(task: Task, strength: jax.Array) -> Task:

@@ -93,7 +93,7 @@ def check_no_square(program: Program, converted: Named) -> None:
             )
 
 
-def missing_values(fun: Callable[..., Any], args: tuple[Any, ...]) -> str:
+def missing_values(fun: Any, args: tuple[Any, ...]) -> str:
     """A sentence that names the arguments with missing or infinite values, if there are any."""
     names = [name for name, leaf in named_leaves(fun, args) if _has_missing(leaf)]
     listed = ", ".join(names[:_LISTED])
