@@ -54,7 +54,7 @@ class Conditions(NamedTuple):
 
 
 def _of_term(
-    problem: Problem, term: Term, smoothing: Smoothing, x: Vector, units: Vector
+    problem: Problem, term: Term, smoothing: Smoothing, first: Smoothing, x: Vector, units: Vector
 ) -> Conditions:
     smoothed, of = Smoothed(term.operator, smoothing), Map.of(term, problem.layout, x)
     dtype, eps = problem.layout.dtype, problem.eps
@@ -72,7 +72,8 @@ def _of_term(
     typical = (x / units).norm() / x.size**0.5
     moving = of.rows(maximum(abs(x), units * (typical * _NEGLIGIBLE))) / scale
     sizes = abs(v) + moving
-    shift = largest(y) * smoothing.width
+    # An answer at 0 has only μy for a size. An outlier may inflate the first μ.
+    shift = largest(y) * jnp.minimum(smoothing.width, eps**0.5 * first.width)
     rounding = (sizes + shift) * (_ROUNDING * eps)
 
     has_slopes = has_forward_derivative(penalty, v)
@@ -113,7 +114,10 @@ def of(
     first: First,
 ) -> Found:
     units, eps = first.units, problem.eps
-    parts = [_of_term(problem, *pair, x, units) for pair in zip(terms, smoothings, strict=True)]
+    parts = [
+        _of_term(problem, *of_term, x, units)
+        for of_term in zip(terms, smoothings, first.smoothings, strict=True)
+    ]
     value = true_value(problem, terms, x)
     # A constant in the objective makes the value large, but not the terms' work.
     yardstick = jnp.minimum(jnp.abs(value), sum(c.work for c in parts))

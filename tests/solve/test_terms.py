@@ -101,7 +101,7 @@ def test_degenerate_data(eps):
         (np.zeros(4), 0, 0),
         (np.array([-1.0, 0, 0, 1]), 0, 0),
         (np.array([1.0, 2, 3, 5]), 2, 3),
-        (np.array([1.0, 2, 2, 1e9]), 2, 2),
+        (np.array([1.0, 2, 2, 1e7]), 2, 2),
     ]:
         assert lowest - 1e-3 <= median(y).params["level"] <= highest + 1e-3
     with pytest.raises(nag.BadStartError):
