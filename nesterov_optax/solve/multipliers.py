@@ -13,7 +13,7 @@ import optax
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import combine, dot
-from nesterov_optax.solve import loop, optimality, pacing, smoothing
+from nesterov_optax.solve import loop, optimality, pacing, scaling, smoothing
 from nesterov_optax.solve.envelope import Smoothing, augmented
 from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.result import RUNNING, History, Status
@@ -102,6 +102,19 @@ def advance(
     return jax.lax.while_loop(goes_on, turn, (run, rounds))
 
 
+def whole(run: Run, rounds: Rounds) -> Run:
+    """The last round's run, as if it had come all the way from the start."""
+    first = rounds.first
+    faded = first.curved & (run.scale.faded | (run.scale.own > first.units * scaling.FADED))
+    return run._replace(
+        status=rounds.status,
+        start=first.start,
+        start_value=first.value,
+        scale=run.scale._replace(faded=faded),
+        correction=run.correction._replace(restless=run.correction.restless | faded),
+    )
+
+
 def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     """Judges the round that has ended, and sets up another if there is need."""
     problem, x, aim = task.problem, run.point.x, rounds.pace.aim
@@ -122,7 +135,13 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     status = select(
         (nonfinite & (rounds.count == 0), Status.NONFINITE),
         (found.unbounded | (run.status == int(Status.NO_MINIMIZER)), Status.NO_MINIMIZER),
-        (last.solved & aim.probed & (aim.gain <= last.slack) & (residual <= tol), Status.CONVERGED),
+        (
+            last.solved
+            & aim.probed
+            & ((aim.gain <= last.slack) | last.perfect)
+            & (residual <= tol),
+            Status.CONVERGED,
+        ),
         (stuck & found.infeasible, Status.INFEASIBLE),
         (nonfinite | (stuck & swamped) | (rounds.count > 3 * recorded + _PATIENCE), Status.STALLED),
         (run.steps >= task.max_steps, Status.MAX_STEPS),
@@ -138,6 +157,8 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     evaluations = rounds.evaluations + run.evaluations + optimality.EVALUATIONS
     entry = History(run.steps, evaluations, found.value, residual)
     going = status == RUNNING
+    # A solve that fails with its gap closed has not shown that nothing is left to gain.
+    unproven = ~going & (status != int(Status.CONVERGED)) & (residual <= tol)
     run = choose(going, loop.start(task, x, run.scale)._replace(steps=run.steps), run)
     return run, Rounds(
         first=rounds.first,
@@ -145,7 +166,7 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
         multipliers=found.multipliers,
         pace=choose(going, pace, rounds.pace),
         violations=found.violations,
-        residual=residual,
+        residual=jnp.where(unproven, jnp.inf, residual),
         count=rounds.count + 1,
         record=jnp.where(record, error, rounds.record),
         recorded=recorded,
@@ -194,5 +215,6 @@ def _summary(
             run.probe.valid & run.probe.complete & ~run.probe.flat, run.probe.curvature, jnp.inf
         ),
         headroom=_widths(rounds.first.smoothings) / _widths(rounds.smoothings),
+        perfect=found.perfect,
         slack=tol * found.yardstick,
     )

@@ -25,9 +25,10 @@ from nesterov_optax.solve.stopping import relative
 from nesterov_optax.solve.terms import Term
 from nesterov_optax.solve.vector import Vector, each, maximum, minimum, where
 
-EVALUATIONS = 3 + PRODUCTS  # a product with a term counts as half of one
+EVALUATIONS = 3 + 2 * PRODUCTS  # a product with a term counts as half of one
 _ROUNDING = 2  # eps, of the sizes that an entry is summed from
 _EXCUSABLE = 16  # √eps of the value: the most of a gap that rounding may explain
+_FEW = 8  # roundings: what the solve of a perfect fit may leave
 _NEGLIGIBLE = 1e-3  # of a typical entry: a smaller one is not its own yardstick
 
 
@@ -37,6 +38,7 @@ class Found(NamedTuple):
     residuals: jax.Array  # each term's gap and what it is missed by, both relative
     violations: jax.Array  # each term's ‖v − z‖
     multipliers: tuple[Tree, ...]
+    perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
     infeasible: jax.Array
     unbounded: jax.Array
 
@@ -45,6 +47,8 @@ class Conditions(NamedTuple):
     """Those of one term, in its scaled units."""
 
     multiplier: Tree
+    penalty: jax.Array  # h(z)
+    fits: jax.Array  # whether v is z, give or take a few roundings
     violation: jax.Array  # ‖v − z‖
     gap: jax.Array  # beyond what rounding explains
     whole_gap: jax.Array
@@ -93,6 +97,8 @@ def _of_term(
     sizes += shift * _NEGLIGIBLE
     return Conditions(
         multiplier=multiplier,
+        penalty=penalty(z),
+        fits=~(abs(v - z) > rounding * _FEW).any(),
         violation=(v - z).norm(),
         gap=gap,
         whole_gap=gap_of(v, v.filled(0))[0],
@@ -101,6 +107,7 @@ def _of_term(
         outside=certificates.Outside(
             squared=beyond @ beyond / smoothing.width,
             pull=of.backward(beyond / scale) / smoothing.width,
+            parts=of.columns(abs(beyond) / scale) / smoothing.width,
             noise=of.columns(where(abs(beyond) > 0, rounding / scale, 0)) / smoothing.width,
         ),
     )
@@ -128,12 +135,16 @@ def of(
         jnp.maximum(relative(len(parts) * gap, yardstick), c.missed)
         for c, gap in zip(parts, gaps, strict=True)
     ]
+    # A perfect fit has no yardstick, so its entries must be near enough one by one.
+    perfect = sum((c.penalty for c in parts), problem.smooth(x) + problem.penalty(x)) == 0
+    perfect &= jnp.all(jnp.stack([c.fits for c in parts]))
     return Found(
         value=value,
         yardstick=yardstick,
-        residuals=jnp.stack(residuals),
+        residuals=jnp.where(perfect, 0, jnp.stack(residuals)),
         violations=jnp.stack([c.violation for c in parts]),
         multipliers=tuple(c.multiplier for c in parts),
+        perfect=perfect,
         infeasible=certificates.is_infeasible(problem, [c.outside for c in parts], x, units),
         unbounded=certificates.is_unbounded(problem, terms, first, x, value),
     )

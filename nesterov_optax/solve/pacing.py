@@ -47,6 +47,7 @@ class Round(NamedTuple):
     turned: jax.Array  # whether the multipliers moved against their momentum
     curvature: jax.Array  # the least, if the probe found one
     headroom: jax.Array  # each term's first width over its present one
+    perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
     slack: jax.Array  # the tolerance, in the objective's units
 
 
@@ -56,12 +57,12 @@ def first(size: int, energy: jax.Array) -> Pace:
     allowance = zero + _NEWTON_STEPS * (min(size, SMALL) + _STRETCHES[0])
     aim = Aim(
         energy * _ROUGH**2,
-        energy,
         jnp.ones_like(energy),
         stretch,
         allowance,
         stretch + allowance,
         jnp.ones((), bool),
+        jnp.zeros((), bool),
     )
     return Pace(aim, allowance, zero, zero)
 
@@ -85,7 +86,7 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
     failed = (aim.allowance > 0) & ~last.solved
     due = jnp.where(failed, last.steps + pace.allowance, pace.due)
     allowance = jnp.where(failed, pace.allowance + pace.allowance // 2, pace.allowance)
-    near = jnp.all(last.met) & (last.left <= last.slack)
+    near = jnp.all(last.met) & ((last.left <= last.slack) | last.perfect)
     corrected = (near | (size <= SMALL)) & (last.steps >= due)
     granted = jnp.where(corrected, allowance, 0)
     stretch = aim.stretch + jnp.where(last.solved, 0, (aim.stretch + 4) // 5)
@@ -97,5 +98,5 @@ def following(pace: Pace, last: Round, size: int) -> tuple[Pace, jax.Array, jax.
 
     streak = jnp.where(coasting & ~last.turned & ~(near & corrected), pace.streak + 1, 0)
     count = streak.astype(factor.dtype)
-    aim = Aim(gain, aim.energy, softness, stretch, granted, last.steps + stretch + granted, near)
+    aim = Aim(gain, softness, stretch, granted, last.steps + stretch + granted, near, last.perfect)
     return Pace(aim, allowance, due, streak), factors, jnp.maximum(count - 1, 0) / (count + 2)

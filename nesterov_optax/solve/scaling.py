@@ -19,7 +19,7 @@ _PASSES = 8  # each halves the logarithm of the imbalance
 _TOLERATED = 1.5  # octaves of a scale; closer than this, a restart of the method would not pay
 _OVERFLOW = 2.0**-20  # the factor on the scale of a row that overflows
 _OVERFLOW_PASSES = 3  # after which such a row is taken to have no second derivative
-_FADED = 16  # times the first scale: such an entry may be running away
+FADED = 16  # times the first scale: such an entry may be running away
 _VISIBLE = 4  # a typical entry of u is at most this many times one that counts in ‖u‖
 
 
@@ -92,7 +92,7 @@ def equilibrate(
 
         # An entry whose curvature dies must not drop out of ‖u‖, or it could run away unseen.
         least = functools.reduce(jnp.minimum, map(jnp.min, where(known, octaves, jnp.inf).blocks))
-        limit = maximum(maximum(in_view, old.first * _FADED), d * jnp.exp2(least))
+        limit = maximum(maximum(in_view, old.first * FADED), d * jnp.exp2(least))
         limit = where((x > 0) & ~first, limit, jnp.inf)
         # With no curvature, a gradient step should be about as long as u.
         guess = maximum(in_view, where(slope > 0, each(jnp.divide, size, slope), 0))
@@ -106,7 +106,7 @@ def equilibrate(
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(times_power_of_two, d, octaves), d)
-        faded = ~known | ((balanced > old.first * _FADED) & ~first)
+        faded = ~known | ((balanced > old.first * FADED) & ~first)
         return _Pass(new, ~known, faded, last.passes + 1, changed)
 
     start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))

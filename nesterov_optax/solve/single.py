@@ -10,7 +10,7 @@ from nesterov_optax.solve import loop, multipliers, plateau
 from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.multipliers import Rounds
 from nesterov_optax.solve.outcome import Outcome, result_of
-from nesterov_optax.solve.result import RUNNING, History, Result, Status
+from nesterov_optax.solve.result import RUNNING, History, Result
 from nesterov_optax.solve.state import Phase, Run, Task, prepared
 from nesterov_optax.solve.vector import Vector
 
@@ -64,16 +64,20 @@ class Single(NamedTuple):
     @property
     def is_doubtful(self) -> jax.Array:
         """Whether it may have ended on a plateau."""
-        return plateau.is_needed(self.run) | (self.outcome().status == int(Status.NO_MINIMIZER))
+        return plateau.is_needed(
+            self.run if self.rounds is None else multipliers.whole(self.run, self.rounds)
+        )
 
     def examined(self, task: Task) -> "Single":
         task = prepared(task, self.run.start)
         if self.rounds is None:
             run, marks = plateau.examine(task, self.run)
             return Single(run, None, marks)
-        whole = self.run._replace(status=self.rounds.status, start=self.rounds.first.start)
+        whole = multipliers.whole(self.run, self.rounds)
         run, marks = plateau.examine(multipliers.round_of(task, self.rounds), whole)
-        return Single(run, self.rounds._replace(status=run.status), marks)
+        # Without curvature in f there is no asymptote, and rounding could pass for one.
+        status = jnp.where(self.rounds.first.curved.any(), run.status, self.rounds.status)
+        return Single(run, self.rounds._replace(status=status), marks)
 
     def outcome(self) -> Outcome:
         run, rounds = self.run, self.rounds

@@ -51,6 +51,14 @@ class Map(NamedTuple):
     def penalty(self, image: Vector) -> jax.Array:
         return self.operator.value(self.layout.unpack(image)).astype(image.dtype)
 
+    def projected(self, image: Vector) -> Vector:
+        """The nearest point of the operator's domain."""
+        nearest = self.operator.apply(self.layout.unpack(image), 0.0)
+        return self.layout.pack(nearest).astype(image.dtype)
+
+    def beyond(self, image: Vector) -> Vector:
+        return abs(image - self.projected(image))
+
     def rows(self, weights: Vector) -> Vector:
         """The length of each row, once the columns are multiplied by `weights`."""
         return _lengths(self.forward, weights, self.image)
@@ -89,7 +97,7 @@ def _reach(of: Map) -> Vector:
     far = of.image.random(0) * safe_range(of.image)[1] ** 0.4
 
     def to_edge(v: Vector) -> Vector:
-        held = of.layout.pack(of.operator.apply(of.layout.unpack(v), 0.0)).astype(far.dtype)
+        held = of.projected(v)
         return where(abs(held) < abs(v) / 1024, abs(held - of.image), jnp.inf)
 
     nearest = minimum(to_edge(far), to_edge(-far))
@@ -101,6 +109,7 @@ class First(NamedTuple):
     start: Vector
     value: jax.Array  # of the objective there
     units: Vector  # of the parameters
+    curved: Vector  # those in which f has curvature there
     energy: jax.Array  # about how much the objective has to lose
     evaluations: jax.Array
 
@@ -129,7 +138,7 @@ def first(problem: Problem, terms: tuple[Term, ...], x: Vector) -> First:
     units = where(stiffness > 0, _inverse(stiffness), 1)
     smoothings = tuple(_smoothing(of, of.rows(units)) for of in maps)
     value = true_value(problem, terms, x)
-    return First(smoothings, x, value, units, energy, spent + 2 + 3 * PRODUCTS)
+    return First(smoothings, x, value, units, ~scale.blank, energy, spent + 2 + 3 * PRODUCTS)
 
 
 def geometric_mean(v: Vector) -> jax.Array:

@@ -40,12 +40,12 @@ class Aim(NamedTuple):
     """How well one round of the method of multipliers is to be solved."""
 
     gain: jax.Array  # in value: a correction that promises less ends it
-    energy: jax.Array  # about how much the objective had to lose at the start
     softness: jax.Array  # the least curvature to allow for, in scaled units
     stretch: jax.Array  # the method's steps
     allowance: jax.Array  # the iterations of Newton's corrections after them, if any
     deadline: jax.Array  # the count of steps at which both are spent
     probed: jax.Array  # whether it measures the least curvature, as the last round must
+    perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
 
 
 @jax.tree_util.register_dataclass

@@ -21,6 +21,7 @@ _LEVEL = 0.1  # of the first slope: a point with less ends the search
 _TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
 _PROBE_SHARES = (2, 12)  # the allowance over the probe's budget, on a small and a large problem
 _BLUR = 2  # eps: what rounding moves the point by
+_RESOLVED = 16  # √eps of the value: the most that this may change it by
 
 
 def _softest(task: Task, run: Run) -> jax.Array:
@@ -30,11 +31,15 @@ def _softest(task: Task, run: Run) -> jax.Array:
     return jnp.minimum(jnp.minimum(seen, run.correction.softest), allowed)
 
 
-def _negligible(task: Task, run: Run) -> jax.Array:
-    """Rounding the point costs something too, but that excuses no large share of the value."""
+def _blur(task: Task, run: Run) -> tuple[jax.Array, jax.Array]:
+    """What rounding the point may add to the value, and the most that this excuses."""
     eps = task.problem.eps
-    excusable = eps**0.5 * jnp.abs(run.point.value) + eps * task.aim.energy
-    return jnp.maximum(task.aim.gain, jnp.minimum((_BLUR * eps * run.size) ** 2, excusable))
+    excusable = jnp.where(task.aim.perfect, jnp.inf, eps**0.5 * jnp.abs(run.point.value))
+    return (_BLUR * eps * run.size) ** 2, excusable
+
+
+def _negligible(task: Task, run: Run) -> jax.Array:
+    return jnp.maximum(task.aim.gain, jnp.minimum(*_blur(task, run)))
 
 
 def next_round(task: Task, run: Run) -> Run:
@@ -85,7 +90,13 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
     bound = jnp.abs(gain) + jnp.where(flat, 0, unseen)
     noise = rounding.of_value(task, run.point.value) + _negligible(task, run)
     stagnant = last.drowned & (bound <= noise) & (bound > last.gain / 2)
-    small = (bound <= _negligible(task, run)) | stagnant
+    # A value near 0 is no yardstick, but a short correction needs none.
+    distance = measured.length + last.unmet / jnp.minimum(_softest(task, run), k.softest)
+    arrived = distance <= task.problem.eps**0.75 * run.size
+    # Where rounding blurs much of the value, a small gain is only luck.
+    blur, excusable = _blur(task, run)
+    resolved = (blur <= _RESOLVED * excusable) | ~task.aim.probed
+    small = (((bound <= _negligible(task, run)) | stagnant) & resolved) | arrived
     hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
     hopeless |= run.steps >= _deadline(task)
     curved = task.problem.is_curved or task.problem.ridge is not None
@@ -93,7 +104,7 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
     return run._replace(
         phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.SEARCH),
-        steps=run.steps + (k.count == 0).astype(jnp.int32),
+        steps=run.steps + ((k.count == 0) & ~hopeless).astype(jnp.int32),
         evaluations=run.evaluations + int(task.problem.operator is not None),
         residual=bound,
         line=run.line._replace(

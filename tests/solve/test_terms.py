@@ -73,6 +73,10 @@ def test_linear_programs_end_as_highs_says(eps):
             assert_allclose(prices, -truth.ineqlin.marginals, rtol=1e-2, atol=1e-3)
         endings.append(truth.status)
     assert set(endings) == set(status_of)
+    # A cheap column with a tiny coefficient goes far, but not without end.
+    a = np.diag([1.0, 1, 1, 1e-6])
+    far = linear_program(np.array([-1, -1, -1, -1e-4]), a, np.full(4, -np.inf), np.ones(4))
+    assert_allclose(far.params, [1, 1, 1, 1e6], rtol=1e-3)
     with pytest.raises(nag.ConvergenceError, match="infeasible: no point meets"):
         linear_program(np.ones(4), np.ones((4, 4)), np.arange(4.0), np.arange(4.0) + 0.5)
 
@@ -200,3 +204,46 @@ def test_affine_functions_are_recognized(function):
 def test_bad_terms(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nag.minimize(None, jnp.ones(3), **options)
+
+
+def test_a_perfect_fit_converges():
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        x, truth = rng.normal(size=(30, 8)) * 10 ** rng.uniform(-2, 2, 8), rng.normal(size=8)
+        terms = [(lambda w, x, y: y - x @ w, prox.l1(1.0))]
+        found = nag.minimize(None, np.zeros(8), x, x @ truth, terms=terms).params
+        assert_allclose(x @ found, x @ truth, atol=1e-5 * abs(x @ truth).max())
+
+
+def test_control_that_float32_cannot_resolve_fails():
+    def solve(pole):
+        response = np.tril(pole ** np.subtract.outer(np.arange(40.0), np.arange(40))) / 10
+        drift = 0.01 * pole ** np.arange(1, 41)
+        result = nag.minimize(
+            lambda u: jnp.sum((drift + response @ u) ** 2) + u @ u / 10,
+            np.zeros(40),
+            terms=[(lambda u: (drift + response @ u)[-1], prox.box(0, 0))],
+            max_steps=20_000,
+            throw=False,
+        )
+        # In the states, the same problem is well conditioned.
+        to_controls = 10 * (np.eye(40) - pole * np.eye(40, k=-1))[:, :-1] / 10**0.5
+        target = np.r_[np.zeros(39), 0.1 * pole / 10**0.5, np.zeros(39)]
+        return result, np.linalg.lstsq(np.r_[np.eye(39), to_controls], target)[1][0]
+
+    for pole in (1.1, 1.3, 1.4, 1.5, 1.6):
+        result, least = solve(pole)
+        assert abs(result.value / least - 1) < 1e-2 if result.converged else pole > 1.1
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_category_with_one_label_runs_away_under_constraints(label):
+    rng = np.random.default_rng(0)
+    x = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 8]
+    y = np.where(x[:, 3] == 1, label, rng.random(200) < 0.5)
+    with pytest.raises(nag.ConvergenceError, match=r"params\[3\] runs away"):
+        nag.minimize(
+            lambda w: jnp.mean(jax.nn.softplus((1 - 2 * y) * (x @ w))),
+            np.zeros(4),
+            terms=[(lambda w: w[1] - w[2], prox.box(-1, 1))],
+        )
