@@ -24,6 +24,7 @@ from nesterov_optax.solve.vector import Vector, choose
 _TOLERANCE = (1e-7, 80)  # by default, and in eps, which is 10⁻⁵ in float32
 _RECORD = 0.8  # of the least error so far
 _PATIENCE = 100  # rounds without a record, beyond twice those that led to the last one
+_DOUBLING = 10  # such rounds, for each doubling of the default tolerance
 _NOISE = 4  # eps: what rounding may add to a difference of values
 
 
@@ -183,8 +184,10 @@ def _tolerance(task: Task, rounds: Rounds) -> jax.Array:
     if task.tol is not None:
         return jnp.asarray(task.tol, record.dtype)
     target = max(_TOLERANCE[0], _TOLERANCE[1] * eps)
-    idle = rounds.count > rounds.recorded + rounds.recorded // 2 + _PATIENCE // 10
-    return jnp.where(idle, jnp.clip(4 * record, target, max(target, 3 * eps**0.5)), target)
+    idle = (rounds.count - rounds.recorded - rounds.recorded // 2).astype(record.dtype)
+    # A record may have been luck, so what is asked for keeps doubling.
+    relaxed = jnp.maximum(record, target) * jnp.exp2(1 + idle / _DOUBLING)
+    return jnp.where(idle > _DOUBLING, jnp.minimum(relaxed, max(target, 3 * eps**0.5)), target)
 
 
 def _widths(smoothings: tuple[Smoothing, ...]) -> jax.Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.solve import loop, multipliers, plateau
