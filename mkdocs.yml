@@ -16,6 +16,7 @@ nav:
     - minimize.md
     - auto-fista.md
     - convex-benchmarks.md
+    - structured-benchmarks.md
   - Seeing the method: [commands.md, diagnostics.md]
   - Reference: [api.md, development.md]
 plugins:
