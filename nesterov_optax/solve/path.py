@@ -66,8 +66,8 @@ def path(
         >>> target = jnp.array([3.0, -0.5])
         >>> fun = lambda x: jnp.sum((x - target) ** 2) / 2
         >>> found = nag.path(fun, jnp.zeros(2), prox=nag.prox.l1(1.0), strengths=4)
-        >>> print(found.strengths.round(3), (found.params != 0).sum(axis=1))
-        [3.    0.3   0.03  0.003] [0 2 2 2]
+        >>> print(*(f"{s:.3g}" for s in found.strengths), (found.params != 0).sum(axis=1))
+        3 0.3 0.03 0.003 [0 2 2 2]
     """
     if prox is None:
         raise TypeError("`path` needs a penalty at strength 1, such as `prox=nag.prox.l1(1.0)`.")
