@@ -45,7 +45,7 @@ class Sweep(NamedTuple):
         first, zero = solve.outcome(), jnp.zeros((), jnp.int32)
         first = first._replace(status=select(otherwise=Status.STALLED))
         outcomes = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(strengths), *x.shape)), first)
-        tries = zero - (not seeking)
+        tries = zero if seeking else zero - 1
         return Sweep(solve, strengths[0], zero, tries, strengths, outcomes, first, zero)
 
     @property

@@ -87,7 +87,8 @@ def test_a_strength_that_fails_is_named_and_the_others_are_kept():
 def test_penalties_without_a_largest_strength():
     def solve(l1, l2, target=TARGET):
         operator = prox.elastic_net(l1, l2)
-        return nag.path(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * TARGET, prox=operator)
+        with jax.numpy_dtype_promotion("strict"):
+            return nag.path(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * TARGET, prox=operator)
 
     assert_allclose(solve(0.5, 1.0).strengths[0], 6, rtol=1e-6)
     for arguments in [(0.0, 1.0), (0.0, 0.0), (1.0, 1.0, 0 * TARGET)]:
