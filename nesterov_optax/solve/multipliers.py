@@ -112,6 +112,8 @@ def whole(run: Run, rounds: Rounds) -> Run:
         start=first.start,
         start_value=first.value,
         scale=run.scale._replace(faded=faded),
+        # A round does not look to both sides, so a faded entry has not been seen in a bowl.
+        sides=run.sides._replace(parabolic=run.sides.parabolic & ~faded.any()),
         correction=run.correction._replace(restless=run.correction.restless | faded),
     )
 
@@ -133,18 +135,17 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     # The objective is then lost in the rounding of the envelopes.
     swamped = last.change * problem.eps > rounds.first.energy + jnp.abs(found.value)
     nonfinite = run.status == int(Status.NONFINITE)
+    # Noise can carry one round far off, but a problem without a minimizer has also fallen.
+    gone = run.status == int(Status.NO_MINIMIZER)
+    fell = rounds.first.curved.any() | (found.value < rounds.first.value - rounds.first.energy)
+    accurate = (aim.gain <= last.slack) | last.perfect
+    idle = rounds.count > 3 * recorded + _PATIENCE
     status = select(
         (nonfinite & (rounds.count == 0), Status.NONFINITE),
-        (found.unbounded | (run.status == int(Status.NO_MINIMIZER)), Status.NO_MINIMIZER),
-        (
-            last.solved
-            & aim.probed
-            & ((aim.gain <= last.slack) | last.perfect)
-            & (residual <= tol),
-            Status.CONVERGED,
-        ),
+        (found.unbounded | (gone & fell), Status.NO_MINIMIZER),
+        (last.solved & aim.probed & accurate & (residual <= tol), Status.CONVERGED),
         (stuck & found.infeasible, Status.INFEASIBLE),
-        (nonfinite | (stuck & swamped) | (rounds.count > 3 * recorded + _PATIENCE), Status.STALLED),
+        (nonfinite | gone | (stuck & swamped) | idle, Status.STALLED),
         (run.steps >= task.max_steps, Status.MAX_STEPS),
         otherwise=RUNNING,
     )
