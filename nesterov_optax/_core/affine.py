@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
-from nesterov_optax._core.programs import Program
+from nesterov_optax._core.programs import Program, inner_jaxprs
 
 # JAX gives these a derivative of 0, as it does anything with whole or boolean results.
 _STEPS = {"sign", "floor", "ceil", "round", "rem", "stop_gradient"}
@@ -27,9 +27,8 @@ def _is_affine(code: Any, captured_count: int) -> bool:
         return False
 
     def derivative(point: list[Any], captured: list[Any], change: list[Any]) -> Any:
-        return jax.jvp(functools.partial(jax.core.eval_jaxpr, jaxpr, [], *captured), point, change)[
-            1
-        ]
+        run = functools.partial(jax.core.eval_jaxpr, jaxpr, [], *captured)
+        return jax.jvp(run, point, change)[1]
 
     shapes = [variable.aval for variable in jaxpr.invars]
     captured, point = shapes[:captured_count], shapes[captured_count:]
@@ -47,7 +46,7 @@ def _has_step(jaxpr: Any, inputs: list[Any]) -> bool:
         inexact = [x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
         if eqn.primitive.name in _STEPS or not inexact:
             return True
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in inner_jaxprs(eqn):
             # The last operands of a call, a loop or a branch are its body's last inputs.
             pairs = zip(inner.invars[::-1], reads[::-1], strict=False)
             if _has_step(inner, [x for x, is_read in pairs if is_read]):

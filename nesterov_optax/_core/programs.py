@@ -51,7 +51,7 @@ class Program:
     def entrywise_shapes(self) -> Iterator[set[tuple[int, ...]]]:
         """The shapes of the operands of each operation that is neither a product nor a call."""
         for eqn in _equations(self.code.jaxpr):
-            if eqn.primitive.name != "dot_general" and not _inner(eqn):
+            if eqn.primitive.name != "dot_general" and not inner_jaxprs(eqn):
                 yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
 
     def reads_last_argument(self) -> bool:
@@ -202,7 +202,7 @@ def _shape(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
-def _inner(eqn: Any) -> list[Any]:
+def inner_jaxprs(eqn: Any) -> list[Any]:
     """The jaxprs that an equation calls. JAX 0.7 has no public function for this."""
     values = [x for v in eqn.params.values() for x in (v if isinstance(v, tuple) else [v])]
     return [getattr(x, "jaxpr", x) for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
@@ -211,7 +211,7 @@ def _inner(eqn: Any) -> list[Any]:
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in _inner(eqn):
+        for inner in inner_jaxprs(eqn):
             yield from _equations(inner)
 
 
