@@ -1,7 +1,6 @@
-"""The cost of `accelerate` around AdamW on the large tree, averaged over a period."""
+"""The cost of `accelerate` and of averaging beside AdamW's, over the steps of one period."""
 
 import argparse
-from typing import Any
 
 import jax
 import optax
@@ -18,18 +17,11 @@ def replicated(optimizer: optax.GradientTransformation, gradients: list[jax.Arra
     """One replica on each device, with a leading replica axis on everything."""
     mesh, spec = Mesh(jax.devices(), ("replica",)), PartitionSpec("replica")
 
-    def per_replica(function: Any) -> Any:
-        def local(*arguments: Any) -> Any:
-            results = function(*jax.tree.map(lambda x: x[0], arguments))
-            return jax.tree.map(lambda x: x[None], results)
-
-        return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
-
     stacked = jax.tree.map(lambda x: x[None].repeat(mesh.size, axis=0), gradients)
     stacked = jax.device_put(stacked, NamedSharding(mesh, spec))
     params = optax.tree.ones_like(stacked)
-    state = jax.jit(per_replica(optimizer.init))(params)
-    return Stepper(per_replica(step_of(optimizer)), params, state, stacked, PERIOD)
+    state = jax.jit(nag.per_replica(optimizer.init, mesh))(params)
+    return Stepper(nag.per_replica(step_of(optimizer), mesh), params, state, stacked, PERIOD)
 
 
 def report(title: str, steppers: dict[str, Stepper], rounds: int) -> None:
@@ -50,15 +42,23 @@ def report(title: str, steppers: dict[str, Stepper], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", action="store_true", help="with `axis_name`, on two devices")
+    parser.add_argument("--shape", type=int, nargs=2, default=LARGE, metavar=("LEAVES", "SIZE"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 2 if arguments.replicas else 1)
-    gradients, adamw = tree(LARGE, 0), optax.adamw(RATE)
+    gradients, adamw = tree(arguments.shape, 0), optax.adamw(RATE)
     axis_name = "replica" if arguments.replicas else None
     optimizers = {
         "adamw": adamw,
         "accelerate": nag.accelerate(adamw, period=PERIOD, axis_name=axis_name),
     }
+    if not axis_name:
+        optimizers |= {
+            "nadamw": optax.nadamw(RATE),
+            "schedule_free_adamw": optax.contrib.schedule_free_adamw(RATE),
+            "averaged_adamw": nag.averaged_adamw(RATE),
+            "average(adamw)": nag.average(adamw),
+        }
     steppers = {
         name: replicated(opt, gradients) if axis_name else Stepper.of(opt, gradients, PERIOD)
         for name, opt in optimizers.items()

@@ -12,8 +12,6 @@ from nesterov_optax.diagnostics import (
     sharpness,
     trajectory,
 )
-from nesterov_optax.momentum import heavy_ball, nesterov, sgd
-from nesterov_optax.outer import accelerate
 from nesterov_optax.points import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
 from nesterov_optax.solve.path import path
@@ -25,6 +23,12 @@ from nesterov_optax.solve.result import (
     Result,
     Status,
 )
+from nesterov_optax.training.averaged_adamw import averaged_adamw
+from nesterov_optax.training.averaging import average
+from nesterov_optax.training.migration import from_optax
+from nesterov_optax.training.momentum import heavy_ball, nesterov, sgd
+from nesterov_optax.training.outer import accelerate
+from nesterov_optax.training.replicas import per_replica
 
 __all__ = [
     "BadStartError",
@@ -36,9 +40,12 @@ __all__ = [
     "Trajectory",
     "accelerate",
     "auto_fista",
+    "average",
+    "averaged_adamw",
     "effective_learning_rate",
     "eval_params",
     "fista",
+    "from_optax",
     "heavy_ball",
     "lookahead_params",
     "max_stable_learning_rate",
@@ -46,6 +53,7 @@ __all__ = [
     "nesterov",
     "optimal_hyperparameters",
     "path",
+    "per_replica",
     "pogm",
     "prox",
     "schedules",

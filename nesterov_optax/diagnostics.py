@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -18,6 +19,7 @@ from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     POSITIVE,
+    checked_optimizer,
     is_traced,
     numbers,
     whole_number,
@@ -26,6 +28,7 @@ from nesterov_optax._core.trees import (
     Tree,
     epsilon,
     from_real_parts,
+    holds,
     inexact_arrays,
     real_parts,
     widened,
@@ -114,17 +117,28 @@ def sharpness(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Array:
 
     It runs LOBPCG on Hessian-vector products, in the memory of a few dozen copies of `params`, and
     works under `jit`. It takes at most 1,000 iterations. Its error is relative to the eigenvalue of
-    largest magnitude, so a hugely negative one calls for float64.
+    largest magnitude, so a hugely negative one calls for float64. Of an equinox model, it varies
+    the floating-point arrays.
 
     Examples:
         >>> print(nag.sharpness(lambda x: x[0] ** 2 - 5 * x[1] ** 2, jnp.zeros(2)))
         2.0
     """
+    fun, params = _of_weights(fun, params)
     params = widened(inexact_arrays(params, "params"))
     if optax.tree.size(params) == 0:
         raise ValueError("`params` holds no numbers, so there is no Hessian.")
     objective = traced_objective(fun, params, args)
     return _compiled_sharpness(jax.tree.structure(objective))(params, objective)
+
+
+def _of_weights(fun: Callable[..., Any], params: Tree) -> tuple[Callable[..., Any], Tree]:
+    """Holds fixed an equinox model's other leaves, such as its functions and dropout rates."""
+    equinox = sys.modules.get("equinox")
+    if equinox is None or not holds(params, equinox.Module):
+        return fun, params
+    weights, rest = equinox.partition(params, equinox.is_inexact_array)
+    return lambda weights, *args: fun(equinox.combine(weights, rest), *args), weights
 
 
 @functools.lru_cache(maxsize=arguments.CACHED_PROGRAMS)
@@ -190,11 +204,10 @@ def trajectory(
         >>> print(run.params.round(4), run.lookahead.round(4))
         [1.    0.9   0.729] [1.     0.81   0.5751]
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"`optimizer` must be one, such as `nesterov(0.1)`, got {optimizer!r}.")
+    optimizer = checked_optimizer("optimizer", optimizer)
     steps, params = whole_number("steps", steps, 0), inexact_arrays(params, "params")
     _check_fits(steps, params)
-    optimizer, objective = optax.with_extra_args_support(optimizer), checked_objective(fun, args)
+    objective = checked_objective(fun, args)
     state = optimizer.init(params)
     check = bool(method_states(state))
 

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     lookahead: bool  # y if true, θ if false
     check: bool
     scale: jax.Array | None = None  # what `reduce_on_plateau` multiplied the updates by
+    is_model: bool = False  # whether `params` may hold more than the optimizer trains
 
 
 class MethodState(Protocol):
@@ -36,7 +37,8 @@ def eval_params(state: Any, params: Tree, *, check: bool = True) -> Tree:
         state: The optimizer's whole state. It may be that of a `chain`, `named_chain`,
             `inject_hyperparams`, `MultiSteps`, `apply_if_finite`, `masked` or `partition`, or an
             `nnx.Optimizer`'s `opt_state`.
-        params: The parameters after the update that produced `state`.
+        params: The parameters after the update that produced `state`. It may be a whole nnx or
+            equinox model, of which the optimizer trains a part.
         check: If false, trusts that whatever follows or wraps our method passes its updates on
             unchanged, and returns `params` for a state that holds none of ours.
 
@@ -44,7 +46,7 @@ def eval_params(state: Any, params: Tree, *, check: bool = True) -> Tree:
         A tree with the structure and dtypes of `params`.
 
     Raises:
-        ValueError: If the state does not determine the point. The message gives a mend.
+        ValueError: If the state does not determine the point. The message says what to do.
     """
     return _access(state, params, Request(lookahead=False, check=check))
 
@@ -58,11 +60,7 @@ def lookahead_params(state: Any, params: Tree, *, check: bool = True) -> Tree:
 
 
 def _access(state: Any, params: Tree, request: Request) -> Tree:
-    state = jax.tree.map(
-        lambda node: node.get_value() if _is_nnx_variable(node) else node,
-        state,
-        is_leaf=_is_nnx_variable,
-    )
+    state = _unboxed(state)
     if request.check and not method_states(state):
         raise ValueError(
             f"`state` (a {type(state).__name__}) holds no state of a nesterov_optax method. Pass"
@@ -70,7 +68,9 @@ def _access(state: Any, params: Tree, request: Request) -> Tree:
             " a target is plain dicts: restore it with `optimizer.init(params)` as the target."
             " For any other optimizer, `check=False` returns `params`."
         )
-    return locate(state, params, request)
+    is_model = any(map(_is_nnx_variable, jax.tree.leaves(params, is_leaf=_is_nnx_variable)))
+    point = locate(state, _unboxed(params), request._replace(is_model=is_model))
+    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(point))
 
 
 def method_states(state: Any) -> list[MethodState]:
@@ -83,11 +83,14 @@ def locate(state: Any, params: Tree, request: Request) -> Tree:
     leaves, structure = jax.tree.flatten_with_path(params)
     given = {_address(path): leaf for path, leaf in leaves}
     located: dict[tuple[Any, ...], jax.Array] = {}
-    for owner in _owners(state, request.check):
+    owners = _owners(state, request.check)
+    if request.check and not request.lookahead:
+        _refuse_foreign_points(state)
+    for owner in owners:
         layout = owner.state.layout()
         if layout is None:
             continue
-        owned = _gather(given, layout, is_whole=owner.masks == 0)
+        owned = _gather(given, layout, is_whole=owner.masks == 0 and not request.is_model)
         point = owner.state.locate(owned, request._replace(scale=owner.scale))
         for path, leaf in jax.tree.leaves_with_path(point):
             address = _address(path)
@@ -103,8 +106,8 @@ def _gather(given: dict[tuple[Any, ...], Any], layout: Tree, is_whole: bool) -> 
     def mismatch(detail: str) -> ValueError:
         return ValueError(
             f"`params` does not fit `state`: {detail}. Pass the same tree as to `init` (with nnx,"
-            " `nnx.state(model, nnx.Param)`). If `optax.flatten` wraps the optimizer, remove it: it"
-            " rewrites the updates."
+            " the model). If `optax.flatten` wraps the optimizer, remove it: it rewrites the"
+            " updates."
         )
 
     def pick(path: tuple[Any, ...], expected: jax.Array) -> jax.Array:
@@ -119,17 +122,47 @@ def _gather(given: dict[tuple[Any, ...], Any], layout: Tree, is_whole: bool) -> 
 
     owned = jax.tree.map_with_path(pick, layout)
     if is_whole and (size := len(jax.tree.leaves(owned))) != len(given):
-        known = {_address(path) for path, _ in jax.tree.leaves_with_path(layout)}
-        extra = next(address for address in given if address not in known)
-        raise mismatch(f"it has {len(given)} leaves, not {size}, among them {'/'.join(extra)}")
+        # Where equinox has filtered a part of a model out, the state has None.
+        places = jax.tree.leaves_with_path(layout, is_leaf=lambda node: node is None)
+        known = {_address(path) for path, _ in places}
+        for address in given:
+            if not any(address[:length] in known for length in range(len(address) + 1)):
+                name = "/".join(address)
+                raise mismatch(f"it has {len(given)} leaves, not {size}, among them {name}")
     return owned
 
 
 def _address(path: tuple[Any, ...]) -> tuple[str, ...]:
-    """A leaf's path, the same whether or not flax has boxed it in a variable."""
-    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
-        path = path[:-1]
+    """A leaf's path, the same whether it leads through attributes or keys."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _unboxed(tree: Tree) -> Tree:
+    """`tree` without the variables of nnx and the metadata boxes of linen."""
+
+    def is_box(node: Any) -> bool:
+        return _is_nnx_variable(node) or hasattr(type(node), "replace_boxed")
+
+    def opened(node: Any) -> Any:
+        return _unboxed(_children(node)[0]) if is_box(node) else node
+
+    return jax.tree.map(opened, tree, is_leaf=is_box)
+
+
+def _children(node: Any) -> list[Any]:
+    return jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+
+
+def _refuse_foreign_points(state: Any) -> None:
+    def is_end(node: Any) -> bool:
+        return _is_ours(node) or isinstance(node, optax.contrib.ScheduleFreeState)
+
+    if any(is_end(node) and not _is_ours(node) for node in jax.tree.leaves(state, is_leaf=is_end)):
+        raise ValueError(
+            "`state` holds a `schedule_free`, whose point to evaluate is not `params`. Use"
+            " `averaged_adamw`, or `average` with a `momentum`, in its place. Or pass its own state"
+            " to `optax.contrib.schedule_free_eval_params`."
+        )
 
 
 def _is_nnx_variable(node: Any) -> bool:
@@ -150,6 +183,7 @@ class _Owner(NamedTuple):
 
 
 _INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+_WATCHERS = (optax.SnapshotState, optax.MonitorState)  # they pass the updates on as they are
 
 
 def _owners(node: Any, check: bool) -> list[_Owner]:
@@ -173,8 +207,7 @@ def _owners(node: Any, check: bool) -> list[_Owner]:
             " (`opt_state`), use the wrapper's own accessor, or pass `check=False` if the updates"
             " reach the parameters unchanged."
         )
-    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
-    return [owner for child in children for owner in _owners(child, check)]
+    return [owner for child in _children(node) for owner in _owners(child, check)]
 
 
 def _links(node: Any) -> Iterator[Any]:
@@ -191,6 +224,8 @@ def _links(node: Any) -> Iterator[Any]:
 def _chain_owners(chain: Any, check: bool) -> list[_Owner]:
     owners: list[_Owner] = []
     for link in _links(chain):
+        if isinstance(link, _WATCHERS):
+            continue
         if isinstance(link, optax.contrib.ReduceLROnPlateauState):
             owners = [_scaled(owner, link.scale, check) for owner in owners]
             continue

@@ -1,13 +1,13 @@
-"""Momentum schedules. Steps count from k = 0. For learning rates, use optax's schedules."""
+"""Schedules of momentum and averaging, from step k = 0. For learning rates, use optax's."""
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nesterov_optax._core.hyperparameters import MOMENTUM, Schedule, number, whole_number
+from nesterov_optax._core.hyperparameters import MOMENTUM, SHARE, Schedule, number, whole_number
 from nesterov_optax._core.trees import Scalar, cast
 
-__all__ = ["nesterov_1983", "sutskever"]
+__all__ = ["nesterov_1983", "sutskever", "window"]
 
 
 def sutskever(max_momentum: Scalar = 0.99, period: int = 250) -> Schedule:
@@ -50,3 +50,23 @@ def nesterov_1983() -> Schedule:
         return jnp.maximum(step - 1, 0) / (step + 2)
 
     return momentum
+
+
+def window(share: Scalar = 0.1) -> Schedule:
+    """The `decay` with which `average` keeps about the last `share` of a run of any length.
+
+        β_k = k/(k + 1/share − 1)
+
+    The mean age of the averaged points is `share` times the steps taken. So at 1/2, the largest
+    share, all points weigh alike.
+
+    Returns:
+        A function from the step count to the decay.
+    """
+    offset = 1 / number("share", share, SHARE) - 1
+
+    def decay(count: ArrayLike) -> jax.Array:
+        step = jnp.asarray(count).astype(float)
+        return step / (step + cast(offset, step.dtype))
+
+    return decay

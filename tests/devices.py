@@ -27,8 +27,10 @@ PERIOD, RATE, MOMENTUM = 3, 0.7, 0.6
 
 
 def make_mesh(axis_type, **sizes):
-    types = (axis_type,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+    types, count = (axis_type,) * len(sizes), np.prod(list(sizes.values()))
+    return jax.make_mesh(
+        tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu")[:count]
+    )
 
 
 def placed(mesh, array, spec):
@@ -137,13 +139,7 @@ def check_diloco(axis_type):
     mesh = make_mesh(axis_type, replica=8)
 
     def per_replica(function):
-        def local(*arguments):
-            results = function(*jax.tree.map(lambda x: x[0], arguments))
-            return jax.tree.map(lambda x: x[None], results)
-
-        return jax.jit(
-            jax.shard_map(local, mesh=mesh, in_specs=P("replica"), out_specs=P("replica"))
-        )
+        return jax.jit(nag.per_replica(function, mesh))
 
     params, targets = (placed(mesh, x, P("replica")) for x in (np.ones((8, 2), "f"), TARGETS))
     step, state = per_replica(replica_step), per_replica(DILOCO.init)(params)

@@ -36,8 +36,23 @@ CONVEX = {
     "auto_fista": Method(nag.auto_fista, {}),
 }
 # One entry for each type of state.
-DISTINCT = TRAINING | CONVEX | {"accelerate": Method(nag.accelerate, OUTER, AROUND_SGD)}
+WRAPPING = {
+    "accelerate": Method(nag.accelerate, OUTER, AROUND_SGD),
+    "average": Method(nag.average, {"momentum": 0.5, "decay": 0.8}, {"inner": optax.sgd(0.1)}),
+}
+DISTINCT = (
+    TRAINING | CONVEX | WRAPPING | {"nesterov_prox": Method(nag.nesterov, MOMENTUM, PENALIZED)}
+)
+AVERAGED_ADAMW = Method(nag.averaged_adamw, {"learning_rate": 0.1, "momentum": 0.8, "b2": 0.99})
 METHODS = DISTINCT | {
+    "averaged_adamw": AVERAGED_ADAMW,
+    "average_watching": Method(nag.average, {}, {"inner": optax.sgd(0.1)}),
+    "sgd_prox": Method(nag.sgd, {"learning_rate": 0.1}, PENALIZED),
+    "heavy_ball_prox_decoupled": Method(
+        nag.heavy_ball,
+        MOMENTUM | {"weight_decay": 0.1},
+        PENALIZED | DISPLACEMENT | {"decoupled": True},
+    ),
     "fista_prox": Method(nag.fista, {"learning_rate": 0.1, "strong_convexity": 0.5}, PENALIZED),
     "pogm_prox": Method(nag.pogm, {"learning_rate": 0.1}, PENALIZED | {"num_steps": 5}),
     "auto_fista_prox": Method(nag.auto_fista, {}, PENALIZED),

@@ -3,6 +3,7 @@
 import itertools
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from flax import linen
 
 import nesterov_optax as nag
-from tests.methods import DISTINCT, METHODS, each
+from tests.methods import AVERAGED_ADAMW, DISTINCT, METHODS, each
 from tests.support import half_square, import_nnx, run, stepper
 
 pytestmark = each(METHODS)
@@ -139,6 +140,8 @@ def test_any_tree_moves_like_a_vector_of_its_real_coordinates(method, tree):
         flat = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)])
         return jnp.concatenate([flat.real, flat.imag])
 
+    if method is AVERAGED_ADAMW and tree is TREES["complex"]:
+        pytest.skip("Adam scales a complex entry as a whole: see training/test_averaging.py")
     iterate = nag.eval_params(*run(method.build(), tree(), 3)[-1][::-1])
     expected = nag.eval_params(*run(method.build(), coordinates(tree()), 3)[-1][::-1])
     assert jax.tree.structure(iterate) == jax.tree.structure(tree())
@@ -201,6 +204,25 @@ def test_nnx_optimizer_state_is_taken_as_it_is(method):
         step(model, optimizer)
     iterate = nag.eval_params(optimizer.opt_state, nnx.state(model, nnx.Param))
     assert_close(nnx.to_pure_dict(iterate), points(*run(method.build(), plain, STEPS)[-1])[0])
+
+
+def test_an_equinox_model_is_taken_as_it_is(method):
+    model = eqx.nn.Sequential([eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5)])
+    weights, optimizer = eqx.filter(model, eqx.is_inexact_array), method.build()
+    state = optimizer.init(weights)
+
+    @eqx.filter_jit
+    def step(model, state):
+        gradients = eqx.filter_grad(lambda m: half_square(eqx.filter(m, eqx.is_array)))(model)
+        updates, state = optimizer.update(gradients, state, model)
+        return eqx.apply_updates(model, updates), state
+
+    for _ in range(STEPS):
+        model, state = step(model, state)
+    found = points(model, state)
+    assert found[0].layers[0].activation is model.layers[0].activation
+    expected = points(*run(optimizer, jax.tree.leaves(weights), STEPS)[-1])
+    assert_close(jax.tree.leaves(eqx.filter(found, eqx.is_array)), jax.tree.leaves(expected))
 
 
 def test_hyperparameters_may_be_tracers(method):

@@ -1,5 +1,6 @@
 """The diagnostics against the optimizers that they describe, and against dense solvers."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,3 +136,13 @@ def test_sharpness_reads_what_the_function_closes_over():
     for value in (1.0, 3.0):
         curvature[0] = value
         assert nag.sharpness(fun, np.zeros(2)) == pytest.approx(value)
+
+
+def test_sharpness_of_an_equinox_model(eps):
+    """A linear model's Hessian is the Gram matrix of its inputs and a column of ones."""
+    layers = [eqx.nn.MLP(3, 1, 1, 0, key=jax.random.key(0)), eqx.nn.Dropout(0.5, inference=True)]
+    x = np.random.default_rng(0).normal(size=(20, 3))
+    found = nag.sharpness(
+        lambda model, x: jnp.sum(jax.vmap(model)(x) ** 2) / 2, eqx.nn.Sequential(layers), x
+    )
+    assert_allclose(found, np.linalg.norm(np.c_[x, np.ones(20)], 2) ** 2, rtol=100 * eps)

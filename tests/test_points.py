@@ -1,14 +1,16 @@
-"""What the accessors answer, what they refuse, and the mends that they name."""
+"""What the accessors answer, what they refuse, and the fixes that they name."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import linen
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
-from tests.support import import_nnx, run
+from tests.support import half_square, import_nnx, run
 
 PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
 ONLY_A, ONLY_B = {"a": True, "b": False}, {"a": False, "b": True}
@@ -142,3 +144,60 @@ def test_nnx_optimizer_with_a_partition():
     point = nag.eval_params(optimizer.opt_state, nnx.state(model, nnx.Param))
     assert_allclose(point["kernel"][...], 0.729, rtol=1e-6)
     assert_allclose(point["bias"][...], 0)
+
+
+@pytest.mark.parametrize(
+    "watcher",
+    [optax.snapshot("norm", optax.tree.norm), optax.monitor({"norm": optax.tree.norm})],
+    ids=["snapshot", "monitor"],
+)
+def test_a_transformation_that_only_watches_may_follow(watcher, eps):
+    assert_allclose(iterate(optax.chain(OURS, watcher))["a"], 0.729, rtol=1e-6)
+    with pytest.raises(ValueError, match="after ours"):
+        iterate(optax.chain(OURS, watcher, optax.scale(0.5)))
+
+
+def test_the_training_point_of_schedule_free_is_not_passed_off_as_the_iterate(eps):
+    free = optax.contrib.schedule_free_sgd(0.1)
+    beside = optax.partition({"a": OURS, "b": free}, {"a": "a", "b": "b"})
+    for optimizer in (nag.accelerate(free, period=2), beside):
+        with pytest.raises(ValueError, match="schedule_free_eval_params"):
+            iterate(optimizer, 3)
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_nnx_model_with_a_param_named_value(is_partial, eps):
+    nnx = import_nnx()
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.value = nnx.Param(jnp.ones(2))
+            self.other = nnx.Param(jnp.ones(3))
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    model, wrt = Model(), nnx.PathContains("value") if is_partial else nnx.Param
+    optimizer = nnx.Optimizer(model, OURS, wrt=nnx.All(nnx.Param, wrt))
+    for _ in range(2):
+        optimizer.update(model, nnx.state(model, nnx.All(nnx.Param, wrt)))
+    for params in (nnx.state(model, nnx.Param), nnx.state(model), model):
+        point = nag.eval_params(optimizer.opt_state, params)
+        assert type(point) is type(params)
+        assert_allclose(point.value[...], 0.729, rtol=1e-6)
+        assert_allclose(point.other[...], 1 if is_partial else 0.729, rtol=1e-6)
+    assert_allclose(model.value[...], 0.5751, rtol=1e-6)
+
+
+def test_linen_boxes_may_be_on_either_side():
+    boxed = {"value": linen.Partitioned(jnp.ones(2), ("rows",))}
+    params, state = run(OURS, boxed, 2)[-1]
+    assert_allclose(nag.eval_params(state, params)["value"].value, 0.729, rtol=1e-6)
+    assert_allclose(nag.eval_params(state, linen.unbox(params))["value"], 0.729, rtol=1e-6)
+
+
+def test_an_equinox_model_with_a_frozen_part(eps):
+    model = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    trained, frozen = eqx.partition(model, lambda leaf: leaf.ndim > 1)
+    trained, state = run(OURS, trained, 2, half_square)[-1]
+    point = nag.eval_params(state, eqx.combine(trained, frozen))
+    assert_allclose(point.weight, 0.729 * model.weight, rtol=1e-6)
+    chex.assert_trees_all_equal(point.bias, model.bias)

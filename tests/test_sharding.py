@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 from tests import devices
-from tests.methods import DISTINCT, METHODS, TRAINING, each
+from tests.methods import AVERAGED_ADAMW, METHODS, TRAINING, WRAPPING, each
 from tests.support import ROOT
 
 axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -22,7 +22,7 @@ def test_sharded_parameters(method, axis_type):
     devices.check_sharded_parameters(method, axis_type)
 
 
-@each(TRAINING | {"accelerate": DISTINCT["accelerate"]})
+@each(TRAINING | WRAPPING | {"averaged_adamw": AVERAGED_ADAMW})
 @axis_types
 def test_a_momentum_step_adds_no_collective(method, axis_type):
     devices.check_no_collective(method, axis_type)

@@ -21,6 +21,7 @@ from tests.support import ROOT, run, stepper
 
 STORED = ROOT / "tests" / "stored"
 NAMES = [*DISTINCT, "fista_prox", "pogm_prox", "auto_fista_prox"]
+NAMES += ["averaged_adamw", "sgd_prox", "heavy_ball_prox_decoupled"]
 SAVED_AT, FURTHER = 5, 3
 
 

@@ -1,4 +1,4 @@
-"""Range checks for hyperparameters, which may be numbers, tracers or schedules."""
+"""Checks of a method's arguments. Its numbers may be tracers or schedules too."""
 
 import math
 import operator
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from nesterov_optax._core.trees import Scalar, is_complex
 
@@ -25,6 +26,7 @@ class Range(NamedTuple):
 NONNEGATIVE = Range(lambda x: (x >= 0) & (x < math.inf), "finite and at least 0")
 POSITIVE = Range(lambda x: (x > 0) & (x < math.inf), "finite and above 0")
 MOMENTUM = Range(lambda x: (x >= 0) & (x < 1), "in [0, 1), such as 0.9")
+SHARE = Range(lambda x: (x > 0) & (x <= 0.5), "in (0, 0.5], such as 0.1")
 
 
 def is_traced(value: Any) -> bool:
@@ -98,3 +100,12 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     if whole < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, got {whole}.")
     return whole
+
+
+def checked_optimizer(name: str, optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"`{name}` must be an optimizer, such as `nesterov(0.1)` or `optax.adamw(1e-3)`, got"
+            f" {optimizer!r}."
+        )
+    return optax.with_extra_args_support(optimizer)

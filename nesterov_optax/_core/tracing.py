@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.hyperparameters import is_traced
-from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.trees import Scalar, Tree
+
+_CACHED_SIZE = 2**18  # from this many entries on, a tree's leaves soon overflow a CPU's cache
 
 
 def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], list[Any]]:
@@ -42,6 +44,33 @@ def run_if(
 def after(token: jax.Array, tree: Tree) -> Tree:
     """Delays all work on `tree` until `run_if` is done with the buffers that it would overwrite."""
     return jax.tree.map(lambda leaf: jnp.where(token, leaf, 0), tree)
+
+
+class InTurn:
+    """Makes a CPU finish its loops over one large leaf before it begins the next leaf's.
+
+    XLA's CPU back end makes a loop for each output, and runs the first loops of all leaves before
+    the second ones, which then find nothing in the cache. The order is forced by reading an entry
+    of the last result. That would need communication if it were sharded.
+    """
+
+    def __init__(self) -> None:
+        self._token: jax.Array | None = None
+        self._is_useful = [device.platform for device in jax.devices()] == ["cpu"]
+
+    def wait(self, number: Scalar, leaf: jax.Array) -> Scalar:
+        """`number`, for the first loop over `leaf`."""
+        if self._token is None or not self._orders(leaf):
+            return number
+        return jnp.where(self._token, number, 0)
+
+    def finish(self, result: jax.Array) -> None:
+        if self._orders(result):
+            self._token = ~(result[(0,) * result.ndim].real > jnp.inf)
+
+    def _orders(self, leaf: jax.Array) -> bool:
+        is_large = leaf.size >= _CACHED_SIZE
+        return self._is_useful and is_large and jax.typeof(leaf).sharding.mesh.empty
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

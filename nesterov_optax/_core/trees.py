@@ -1,5 +1,6 @@
 """The dtypes, buffers and shapes of parameter trees."""
 
+import contextlib
 from typing import Any, TypeAlias
 
 import chex
@@ -61,7 +62,7 @@ def float_arrays(tree: Tree, name: str) -> Tree:
             raise ValueError(
                 f"{leaf_name(name, path)} has type {getattr(dtype, '__name__', dtype)}, not a"
                 " floating-point one. Convert integer parameters to floats (1.0 for 1), and keep"
-                " what is not trained out of `params`."
+                " what is not trained out of `params` (with equinox, filter by `is_inexact_array`)."
             )
         return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
@@ -93,6 +94,20 @@ def real_parts(tree: Tree) -> Tree:
 
 def from_real_parts(parts: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda x, p: jax.lax.complex(*p) if is_complex(x.dtype) else p, like, parts)
+
+
+def unzipped(tuples: Tree, like: Tree, length: int = 2) -> list[Tree]:
+    """The trees of a tree that has a tuple in the place of each leaf of `like`."""
+    return [jax.tree.map(lambda _, parts, i=i: parts[i], like, tuples) for i in range(length)]
+
+
+def holds(tree: Tree, kind: type) -> bool:
+    """Whether a node of `tree` is a `kind`."""
+
+    def matches(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    return any(map(matches, jax.tree.leaves(tree, is_leaf=matches)))
 
 
 def copied(tree: Tree) -> Tree:
@@ -162,6 +177,17 @@ def checked_params(params: Tree, gradients: Tree, needed_by: str) -> Tree:
     """Returns the `params` of an `update` call as arrays that fit `gradients`."""
     if params is None and jax.tree.leaves(gradients):
         raise ValueError(f"{needed_by} needs `params`: call `update(gradients, state, params)`.")
-    params = float_arrays(params, "params")
+    params = trained(params, gradients)
     check_alike(params, "params", gradients, "the gradients")
     return params
+
+
+def trained(params: Tree, gradients: Tree) -> Tree:
+    """The arrays of `params`, without what has None for a gradient, as a model's functions do."""
+
+    def keep(gradient: Any, param: Any) -> Any:
+        return None if gradient is None else param
+
+    with contextlib.suppress(ValueError):  # the caller's `check_alike` says how they differ
+        params = jax.tree.map(keep, gradients, params, is_leaf=lambda node: node is None)
+    return float_arrays(params, "params")

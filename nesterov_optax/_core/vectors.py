@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nesterov_optax._core.trees import Scalar, Tree, cast, scalar_dtype
+from nesterov_optax._core.trees import Scalar, Tree, cast, scalar_dtype, working_dtype
 
 _SHORT = 2048
 
@@ -26,6 +26,17 @@ def combine(*terms: tuple[Scalar, Tree]) -> Tree:
         return functools.reduce(jnp.add, products)
 
     return jax.tree.map(add, *trees)
+
+
+def shifted(params: Tree, factor: jax.Array, direction: Tree) -> Tree:
+    """`params + factor * direction`, which may be stacked along leading axes, as replicas are."""
+
+    def shift(param: jax.Array, along: jax.Array) -> jax.Array:
+        dtype = working_dtype(param.dtype, along.dtype)
+        aligned = factor.reshape(factor.shape + (1,) * (along.ndim - factor.ndim))
+        return param.astype(dtype) + aligned.astype(dtype) * along.astype(dtype)
+
+    return jax.tree.map(shift, params, direction)
 
 
 def dot(a: Tree, b: Tree) -> jax.Array:

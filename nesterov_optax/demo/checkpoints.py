@@ -67,7 +67,7 @@ class Checkpoints:
         if path.exists():
             stored = self._read(path)
             # A run that saved nothing, such as one that diverged at once, has no claim to keep.
-            if self._latest or stored.keys() != identity.keys():
+            if self._latest or not stored.keys() >= {"format", "data"}:
                 self._compare(stored, identity)
                 return
         elif any(entry != draft and entry.name[0] != "." for entry in self._folder.iterdir()):

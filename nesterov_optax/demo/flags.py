@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nesterov_optax._core.hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, Range
+from nesterov_optax._core.hyperparameters import MOMENTUM, NONNEGATIVE, POSITIVE, SHARE, Range
 
 _Number = TypeVar("_Number", int, float)
 
@@ -39,6 +39,7 @@ def _in_float32(allowed: Range) -> Range:
 nonnegative = _ranged(float, _in_float32(NONNEGATIVE))
 positive = _ranged(float, _in_float32(POSITIVE))
 momentum = _ranged(float, _in_float32(MOMENTUM))
+share = _ranged(float, _in_float32(SHARE))
 finite = _ranged(float, Range(math.isfinite, "a finite number"))
 fraction = _ranged(float, Range(lambda x: 0 <= x < 1, "in [0, 1)"))
 count = _ranged(int, Range(lambda n: 1 <= n < 2**31, "a whole number from 1 to 2³¹ − 1"))

@@ -14,6 +14,8 @@ from nesterov_optax._core.trees import Tree
 class Defaults(NamedTuple):
     learning_rate: float
     weight_decay: float
+    momentum: float = 0.9
+    schedule: str = "cosine"
 
 
 # Adam's decay is decoupled from the gradient, which puts it on another scale.
@@ -24,6 +26,7 @@ OPTIMIZERS = {
     "adam": Defaults(3e-3, 0.05),
     "nadamw": Defaults(3e-3, 0.05),
     "accelerated_adamw": Defaults(3e-3, 0.05),
+    "averaged_adamw": Defaults(3e-3, 0.05, momentum=0.8, schedule="constant"),
 }
 
 
@@ -47,7 +50,7 @@ _OUTER = nag.accelerate.__kwdefaults__ or {}
     drop_fields=("seed",),
     data_fields=(
         *("learning_rate", "weight_decay", "momentum", "clip_norm"),
-        *("period", "outer_learning_rate", "outer_momentum"),
+        *("period", "outer_learning_rate", "outer_momentum", "window"),
     ),
 )
 @dataclass(frozen=True)
@@ -69,19 +72,20 @@ class Settings:
     period: int = _OUTER["period"]
     outer_learning_rate: float = _OUTER["learning_rate"]
     outer_momentum: float = _OUTER["momentum"]
+    window: float | None = None  # the share of the run that `averaged_adamw` averages
     batch_size: int = 128
     hidden: tuple[int, ...] = (128,)
     seed: int = 0
 
 
 def make_schedule(settings: Settings) -> optax.Schedule:
-    """The learning rate at each step. A constant one has no warm-up."""
+    """The learning rate at each step."""
     peak = settings.learning_rate
-    if settings.schedule == "constant":
-        return optax.constant_schedule(peak)
     warmup_steps = int(settings.warmup * settings.steps)
     rest = settings.steps - warmup_steps
-    if settings.schedule == "cosine":
+    if settings.schedule == "constant":
+        decay = optax.constant_schedule(peak)
+    elif settings.schedule == "cosine":
         decay = optax.cosine_decay_schedule(peak, rest)
     else:
         decay = optax.piecewise_constant_schedule(peak, {rest / 2: 0.1, rest * 3 / 4: 0.1})
@@ -116,6 +120,9 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformation:
                 learning_rate=settings.outer_learning_rate,
                 momentum=settings.outer_momentum,
             )
+        case "averaged_adamw":
+            window = None if settings.window is None else nag.schedules.window(settings.window)
+            method = nag.averaged_adamw(rate, momentum=momentum, decay=window, **decay)
         case unknown:
             raise ValueError(f"`optimizer` must be one of {list(OPTIMIZERS)}, got {unknown!r}.")
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), method)

@@ -18,6 +18,7 @@ PICTURE = "the learning curves"
 _MIN_STEPS = 1000
 _MAX_STEPS_UNSAVED = 500
 _OUTER_FLAGS = ("period", "outer_learning_rate", "outer_momentum")
+_AVERAGED = OPTIMIZERS["averaged_adamw"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RATE",
         help=f"the peak rate (default: {per_optimizer('learning_rate')})",
     )
-    add("--momentum", type=flags.momentum, help=f"Adam's b1 too (default: {Settings.momentum})")
+    add(
+        "--momentum",
+        type=flags.momentum,
+        help=f"Adam's b1 too (default: {Settings.momentum}; averaged_adamw {_AVERAGED.momentum})",
+    )
     add(
         "--weight-decay",
         type=flags.nonnegative,
@@ -50,13 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--schedule",
         choices=SCHEDULES,
         help="step divides the rate by 10 at half and at three quarters of the run"
-        f" (default: {Settings.schedule})",
+        f" (default: {Settings.schedule}; averaged_adamw {_AVERAGED.schedule})",
     )
     add(
         "--warmup",
         type=flags.fraction,
         metavar="FRACTION",
-        help=f"the part of a cosine or step run that warms up (default: {Settings.warmup})",
+        help=f"the part of the run that warms up (default: {Settings.warmup}; at a constant rate,"
+        " only averaged_adamw has one)",
     )
     add(
         "--clip-norm",
@@ -88,6 +94,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="save to this folder as the run goes, and resume from it when run again",
     )
+    add(
+        "--window",
+        type=flags.share,
+        metavar="FRACTION",
+        help="the last part of the run that averaged_adamw averages (default: 0.1)",
+    )
     outer = parser.add_argument_group("the outer step of accelerated_adamw").add_argument
     outer("--period", type=flags.count, metavar="N", help=f"default: {Settings.period}")
     outer(
@@ -110,8 +122,9 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     outer = [name for name in _OUTER_FLAGS if getattr(arguments, name) is not None]
     if outer and arguments.optimizer != "accelerated_adamw":
         raise UsageError(f"--{outer[0].replace('_', '-')} needs --optimizer accelerated_adamw.")
-    if arguments.schedule == "constant" and arguments.warmup:
-        raise UsageError("--warmup: a constant schedule has none. Use --schedule cosine or step.")
+    is_averaged = arguments.optimizer == "averaged_adamw"
+    if arguments.window and not is_averaged:
+        raise UsageError("--window needs --optimizer averaged_adamw.")
     batch_size = arguments.batch_size or min(Settings.batch_size, examples)
     if batch_size > examples:
         raise UsageError(f"--batch-size must be at most {examples}, the size of the training set.")
@@ -128,7 +141,8 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     }
     if derived["steps"] >= 2**31:
         raise UsageError(f"--epochs gives {derived['steps']:,} steps, and the limit is 2³¹ − 1.")
-    unused = {"momentum": arguments.optimizer == "sgd", "warmup": arguments.schedule == "constant"}
+    unused = {"momentum": arguments.optimizer == "sgd"}
+    unused["warmup"] = arguments.schedule == "constant" and not (is_averaged or arguments.warmup)
     unused |= dict.fromkeys(_OUTER_FLAGS, arguments.optimizer != "accelerated_adamw")
     derived |= {name: 0 for name, is_unused in unused.items() if is_unused}
     return Settings(**OPTIMIZERS[arguments.optimizer]._asdict() | chosen | derived)

@@ -11,7 +11,6 @@ from jax.flatten_util import ravel_pytree
 
 from nesterov_optax._core.trees import Tree, check_alike, inexact_arrays
 from nesterov_optax.diagnostics import Trajectory
-from nesterov_optax.momentum import heavy_ball
 from nesterov_optax.plot.canvas import (
     COLOURS,
     Axes,
@@ -23,6 +22,7 @@ from nesterov_optax.plot.canvas import (
 )
 from nesterov_optax.plot.runs import as_rows, check_labelled, styled_run
 from nesterov_optax.points import lookahead_params
+from nesterov_optax.training.momentum import heavy_ball
 
 
 def _flattened(params: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:

@@ -39,7 +39,9 @@ def test_eight_devices_give_the_result_of_one(command):
 
 def test_batch_statistics_are_those_of_the_iterate():
     dataset = data.load()
-    settings = Settings("nesterov", 0.3, 0.0, 5, "cnn", schedule="constant", batch_size=479)
+    settings = Settings(
+        "nesterov", 0.3, 0.0, 5, "cnn", schedule="constant", warmup=0, batch_size=479
+    )
     trainer = Trainer(settings, dataset)
     list(trainer.run())
     variables = trainer.variables()
@@ -65,7 +67,7 @@ def test_the_model_is_scored_at_the_iterate():
 
     def loss(optimizer):
         dataset = data.load()
-        trainer = Trainer(Settings(optimizer, 0.1, 0.0, steps=1, schedule="constant"), dataset)
+        trainer = Trainer(Settings(optimizer, 0.1, 0.0, steps=1, warmup=0), dataset)
         list(trainer.run())
         return trainer.score(trainer.variables(), dataset.test).loss
 
@@ -75,7 +77,7 @@ def test_the_model_is_scored_at_the_iterate():
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [
-        ("constant", [1, 1, 1, 1, 1]),
+        ("constant", [0, 0.5, 1, 1, 1]),
         ("cosine", [0, 0.5, 1, 0.5, 0]),
         ("step", [0, 0.5, 1, 0.1, 0.01]),
     ],
@@ -92,7 +94,7 @@ def test_schedules(schedule, rates):
         ("--learning-rate nan", "--learning-rate: must be finite"),
         ("--momentum 1", "--momentum: must be in [0, 1)"),
         ("--momentum 0.999999999", "(as a float32)"),
-        ("--schedule constant --warmup 0.5", "a constant schedule has none"),
+        ("--window 0.2", "needs --optimizer averaged_adamw"),
         ("--optimizer sgd --momentum 0.9", "sgd has none"),
         ("--period 5", "needs --optimizer accelerated_adamw"),
         ("--checkpoint README.md", "cannot use README.md"),

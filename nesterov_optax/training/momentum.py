@@ -6,16 +6,14 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from nesterov_optax import _momentum_states as states
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     ScalarOrSchedule,
-    is_traced,
+    Schedule,
     schedule,
 )
 from nesterov_optax._core.trees import (
@@ -25,14 +23,17 @@ from nesterov_optax._core.trees import (
     cast,
     check_state,
     checked_gradients,
-    epsilon,
     float_arrays,
-    is_complex,
     scalar_dtype,
+    trained,
+    unzipped,
     working_dtype,
-    zeros,
 )
-from nesterov_optax._weight_decay import weight_decay_rule
+from nesterov_optax.prox.base import Prox, checked
+from nesterov_optax.training import momentum_states as states
+from nesterov_optax.training.accumulators import velocity_at_rest
+from nesterov_optax.training.proximal import StepSizes, UnitState, with_prox
+from nesterov_optax.training.weight_decay import plus, weight_decay_rule
 
 Convention: TypeAlias = Literal["gradient", "displacement"]
 _Arguments = ParamSpec("_Arguments")
@@ -54,6 +55,7 @@ class _Rule(NamedTuple):
     velocity: Callable[[_Step, jax.Array, jax.Array], jax.Array]
     update: Callable[[_Step, jax.Array, jax.Array], jax.Array]  # from the new velocity
     factor: Callable[[_Step, Callable[[], Scalar]], Scalar]  # of the new velocity in y − θ
+    holds_lookahead: bool = False  # whether `params` is y
 
 
 _HEAVY_BALL = {
@@ -75,10 +77,12 @@ _NESTEROV = {
         state=states.NesterovGradientState,
         update=lambda step, g, v: -step.rate * (g + step.next_momentum * v),
         factor=lambda step, next_rate: -step.rate * step.next_momentum,
+        holds_lookahead=True,
     ),
     "displacement": _HEAVY_BALL["displacement"]._replace(
         state=states.NesterovDisplacementState,
         update=lambda step, g, v: -step.rate * g + step.next_momentum * v,
+        holds_lookahead=True,
     ),
 }
 
@@ -87,7 +91,7 @@ def _refuse_momentum(factory: Callable[_Arguments, _Returned]) -> Callable[_Argu
     """Explains a call written for `optax.sgd`, and keeps the signature that optax inspects."""
 
     @functools.wraps(factory)
-    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Returned:
+    def refusing(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Returned:
         if len(args) > 1 or kwargs.keys() & {"momentum", "nesterov", "accumulator_dtype"}:
             raise TypeError(
                 "`sgd` takes no momentum. Use `heavy_ball(learning_rate, momentum)`, or"
@@ -95,7 +99,7 @@ def _refuse_momentum(factory: Callable[_Arguments, _Returned]) -> Callable[_Argu
             )
         return factory(*args, **kwargs)
 
-    return checked
+    return refusing
 
 
 @_refuse_momentum
@@ -104,6 +108,8 @@ def sgd(
     *,
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
+    prox: Prox | None = None,
+    decoupled: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent: the update is −η_k g.
 
@@ -112,12 +118,14 @@ def sgd(
         weight_decay: Adds `weight_decay * params` to the gradient, as PyTorch does.
         mask: The leaves that decay: a tree of booleans, a prefix of one, or a function from
             the parameters to one. By default, all.
+        prox: A penalty or constraint, applied after each update with the step η_k.
+        decoupled: Changes nothing here, since there is no velocity to keep the decay out of.
 
     Returns:
-        A transformation whose only state is a step count.
+        A transformation whose only state is a step count, and with `prox` the iterate.
     """
     rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)
-    add_decay = weight_decay_rule(weight_decay, mask)
+    decay_terms = weight_decay_rule(weight_decay, mask)
 
     def init(params: Tree) -> states.SGDState:
         float_arrays(params, "params")
@@ -126,20 +134,24 @@ def sgd(
     def update(
         updates: Tree, state: states.SGDState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, states.SGDState]:
-        if params is None:
-            gradients = float_arrays(updates, "gradients")
-        else:
-            gradients = checked_gradients(updates, float_arrays(params, "params"))
+        gradients = float_arrays(updates, "gradients")
+        if params is not None:
+            gradients = checked_gradients(updates, trained(params, updates))
         rate = rate_at(state.sgd_count)
 
-        def descend(gradient: jax.Array, decayed: jax.Array) -> jax.Array:
+        def descend(gradient: jax.Array, term: jax.Array | None) -> jax.Array:
+            decayed = plus(gradient, term)
             dtype = working_dtype(decayed.dtype)
             return (-cast(rate, dtype) * decayed.astype(dtype)).astype(gradient.dtype)
 
-        updates = jax.tree.map(descend, gradients, add_decay(gradients, params, state.sgd_count))
+        updates = jax.tree.map(descend, gradients, decay_terms(gradients, params, state.sgd_count))
         return updates, states.SGDState(optax.safe_increment(state.sgd_count))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    plain = optax.GradientTransformationExtraArgs(init, update)
+    if (prox := checked(prox)) is None:
+        return plain
+    sizes = StepSizes(lambda dtype: None, lambda count, unit: (rate_at(count), None))
+    return with_prox(plain, prox, sizes, holds_lookahead=False)
 
 
 def heavy_ball(
@@ -150,6 +162,8 @@ def heavy_ball(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
     accumulator_dtype: DTypeLike | None = None,
+    prox: Prox | None = None,
+    decoupled: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Polyak's momentum. `params` holds the iterate θ.
 
@@ -171,9 +185,8 @@ def heavy_ball(
         >>> print(f"{params:.2f}")
         0.72
     """
-    return _momentum_method(
-        _HEAVY_BALL, learning_rate, momentum, convention, weight_decay, mask, accumulator_dtype
-    )
+    rule, decay_terms = _rule(_HEAVY_BALL, convention), weight_decay_rule(weight_decay, mask)
+    return _method(rule, learning_rate, momentum, decay_terms, decoupled, accumulator_dtype, prox)
 
 
 def nesterov(
@@ -184,6 +197,8 @@ def nesterov(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
     accumulator_dtype: DTypeLike | None = None,
+    prox: Prox | None = None,
+    decoupled: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Nesterov's momentum. `params` holds the look-ahead y, and `eval_params` gives θ.
 
@@ -199,9 +214,13 @@ def nesterov(
         mask: The leaves that decay: a tree of booleans, a prefix of one, or a function from
             the parameters to one. By default, all.
         accumulator_dtype: The velocity's dtype. By default the parameters', and at least float32.
+        prox: A penalty or constraint, applied with the step η/(1 − β). `eval_params` then has its
+            zeros and bounds exactly, and with exact gradients tends to the answer of `minimize`.
+        decoupled: Adds `-learning_rate * weight_decay * params` to the update instead, as
+            `optax.adamw` does, which keeps the decay out of the velocity.
 
     Returns:
-        A transformation whose state holds one vector, `velocity`.
+        A transformation whose state holds one vector, `velocity`, and with `prox` both points.
 
     Examples:
         >>> opt = nag.nesterov(0.1, 0.9)
@@ -216,49 +235,31 @@ def nesterov(
         Sutskever, Martens, Dahl and Hinton, On the importance of initialization and momentum in
         deep learning, 2013.
     """
-    return _momentum_method(
-        _NESTEROV, learning_rate, momentum, convention, weight_decay, mask, accumulator_dtype
-    )
+    rule, decay_terms = _rule(_NESTEROV, convention), weight_decay_rule(weight_decay, mask)
+    return _method(rule, learning_rate, momentum, decay_terms, decoupled, accumulator_dtype, prox)
 
 
-def _momentum_method(
-    rules: dict[str, _Rule],
-    learning_rate: ScalarOrSchedule,
-    momentum: ScalarOrSchedule,
-    convention: Convention,
-    weight_decay: ScalarOrSchedule | None,
-    mask: Any,
-    accumulator_dtype: DTypeLike | None,
-) -> optax.GradientTransformationExtraArgs:
+def _rule(rules: dict[str, _Rule], convention: Convention) -> _Rule:
     if convention not in rules:
         raise ValueError(f'`convention` must be "gradient" or "displacement", got {convention!r}.')
-    rule = rules[convention]
+    return rules[convention]
+
+
+def _method(
+    rule: _Rule,
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule,
+    decay_terms: Callable[[Tree, Tree, jax.Array], Tree],
+    decoupled: bool,
+    accumulator_dtype: DTypeLike | None,
+    prox: Prox | None,
+) -> optax.GradientTransformationExtraArgs:
     rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)
     momentum_at = schedule("momentum", momentum, MOMENTUM)
-    accumulator = _checked_accumulator(accumulator_dtype)
-    add_decay = weight_decay_rule(weight_decay, mask)
-
-    def check_decays(dtype: DType) -> None:
-        first = momentum_at(jnp.zeros((), jnp.int32))
-        if not is_traced(first) and 1 - float(first) < epsilon(dtype) / 2:
-            raise ValueError(
-                f"`momentum`={first:.9g} cannot decay a {dtype} velocity: each product rounds back"
-                " to where it was. Use a wider `accumulator_dtype` or a lower momentum."
-            )
-
-    if accumulator is not None:
-        check_decays(accumulator)
-
-    def start_velocity(param: jax.Array) -> jax.Array:
-        dtype = working_dtype(param.dtype) if accumulator is None else accumulator
-        if is_complex(param.dtype):
-            dtype = working_dtype(dtype, np.complex64)
-        return zeros(param, dtype)
+    at_rest = velocity_at_rest(accumulator_dtype, momentum_at)
 
     def init(params: Tree) -> states.MomentumState:
-        velocity = jax.tree.map(start_velocity, float_arrays(params, "params"))
-        for dtype in {leaf.dtype for leaf in jax.tree.leaves(velocity)}:
-            check_decays(dtype)
+        velocity = at_rest(float_arrays(params, "params"))
         return rule.state(jnp.zeros((), jnp.int32), velocity, jnp.zeros((), scalar_dtype(velocity)))
 
     def update(
@@ -271,38 +272,47 @@ def _momentum_method(
         step = _Step(rate_at(count), momentum_at(count), momentum_at(next_count))
         step_in = functools.cache(lambda dtype: _Step(*(cast(value, dtype) for value in step)))
 
-        def advance(gradient: jax.Array, decayed: jax.Array, old: jax.Array) -> tuple[Any, Any]:
-            dtype = working_dtype(decayed.dtype, old.dtype)
-            decayed = decayed.astype(dtype)
-            new = rule.velocity(step_in(dtype), decayed, old.astype(dtype)).astype(old.dtype)
+        def advance(gradient: jax.Array, term: jax.Array | None, old: jax.Array) -> tuple[Any, Any]:
+            pull = gradient if decoupled else plus(gradient, term)
+            dtype = working_dtype(pull.dtype, old.dtype)
+            step, pull = step_in(dtype), pull.astype(dtype)
+            new = rule.velocity(step, pull, old.astype(dtype)).astype(old.dtype)
             # From the rounded velocity: any other form makes XLA keep a full-size temporary.
-            change = rule.update(step_in(dtype), decayed, new.astype(dtype))
+            change = rule.update(step, pull, new.astype(dtype))
+            if decoupled and term is not None:
+                change -= step.rate * term.astype(dtype)
             return change.astype(gradient.dtype), new
 
-        pairs = jax.tree.map(advance, gradients, add_decay(gradients, params, count), velocity)
-        updates = jax.tree.map(lambda _, pair: pair[0], gradients, pairs)
-        velocity = jax.tree.map(lambda _, pair: pair[1], gradients, pairs)
+        pairs = jax.tree.map(advance, gradients, decay_terms(gradients, params, count), velocity)
+        updates, velocity = unzipped(pairs, gradients)
         term = rule.factor(step_in(factor.dtype), lambda: cast(rate_at(next_count), factor.dtype))
         return updates, rule.state(next_count, velocity, jnp.asarray(term, factor.dtype))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    plain = optax.GradientTransformationExtraArgs(init, update)
+    if (prox := checked(prox)) is None:
+        return plain
+    return with_prox(plain, prox, _step_sizes(rule, rate_at, momentum_at), rule.holds_lookahead)
 
 
-def _checked_accumulator(accumulator_dtype: Any) -> DType | None:
-    if accumulator_dtype is None:
-        return None
-    if isinstance(accumulator_dtype, jax.Array | np.ndarray | np.generic):
-        raise ValueError(
-            "`accumulator_dtype` must be a dtype, got an array. `optax.inject_hyperparams` takes a"
-            ' dtype for a schedule unless it is given `static_args=("accumulator_dtype",)`.'
+def _step_sizes(rule: _Rule, rate_at: Schedule, momentum_at: Schedule) -> StepSizes:
+    """Under a schedule the velocity holds past rates, so η/(1 − β) itself would lose zeros."""
+
+    def start(dtype: DType) -> UnitState:
+        first, one = jnp.zeros((), jnp.int32), jnp.ones((), dtype)
+        rate, momentum = cast(rate_at(first), dtype), cast(momentum_at(first), dtype)
+        step = _Step(rate, momentum, momentum)
+        steady = rule.velocity(step, one, 0 * one) / (1 - momentum)
+        return UnitState(steady, rule.factor(step, lambda: rate) * steady)
+
+    def advance(count: jax.Array, unit: UnitState) -> tuple[Scalar, UnitState]:
+        next_count, one = optax.safe_increment(count), jnp.ones_like(unit.unit_velocity)
+        numbers = rate_at(count), momentum_at(count), momentum_at(next_count)
+        step = _Step(*(cast(number, one.dtype) for number in numbers))
+        velocity = rule.velocity(step, one, unit.unit_velocity)
+        term = rule.factor(step, lambda: cast(rate_at(next_count), one.dtype)) * velocity
+        moved = (
+            unit.unit_term - step.rate if rule.holds_lookahead else rule.update(step, one, velocity)
         )
-    try:
-        dtype: DType = jax.dtypes.canonicalize_dtype(accumulator_dtype)
-    except TypeError as error:
-        raise TypeError(f"`accumulator_dtype` must be a dtype such as float32: {error}.") from None
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(
-            f"`accumulator_dtype` must be a real floating-point type such as float32, got {dtype}."
-            " Complex leaves get its complex counterpart."
-        )
-    return dtype
+        return -moved, UnitState(velocity, term)
+
+    return StepSizes(start, advance)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from nesterov_optax import points
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
     ScalarOrSchedule,
+    checked_optimizer,
     is_traced,
     schedule,
     whole_number,
@@ -25,12 +27,13 @@ from nesterov_optax._core.trees import (
     checked_params,
     copied,
     float_arrays,
+    holds,
     scalar_dtype,
     widened,
-    zeros,
 )
 from nesterov_optax._core.vectors import combine
-from nesterov_optax.prox.base import HasProx
+from nesterov_optax.training import replicas, wrapping
+from nesterov_optax.training.accumulators import velocity_at_rest
 
 
 class AccelerateState(NamedTuple):
@@ -59,6 +62,9 @@ def accelerate(
     learning_rate: ScalarOrSchedule = 0.5,
     momentum: ScalarOrSchedule = 0.75,
     axis_name: Hashable | None = None,
+    accumulator_dtype: DTypeLike | None = None,
+    skip_nonfinite: bool = True,
+    lockstep: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` as usual, and takes an outer Nesterov step after every `period` of its steps.
 
@@ -70,12 +76,18 @@ def accelerate(
     a period evaluates it twice, which lets XLA fuse all the other steps.
 
     Args:
-        inner: Any optimizer without a prox. Extra arguments of `update` are passed on to it.
+        inner: Any optimizer without a prox or a bound. It gets the extra arguments of `update`.
         period: The number of inner steps to an outer one.
         learning_rate: η, a number or a schedule over outer steps.
         momentum: μ in [0, 1), a number or a schedule over outer steps.
         axis_name: A mapped axis over which d is averaged, the only communication. This is DiLoCo.
             The replicas must start from equal parameters.
+        accumulator_dtype: The dtype of b. By default the parameters', and at least float32.
+        skip_nonfinite: With `axis_name`, a replica whose gradient is not finite skips its inner
+            step, and still counts it toward the period. An `optax.apply_if_finite` in `inner` takes
+            this over.
+        lockstep: Under `shard_map`, the replicas compare their counts at every step, and one whose
+            state was rolled back rejoins the others. Under `vmap` they always do.
 
     Returns:
         A transformation whose `update` needs `params`. Its state adds two vectors to that of
@@ -90,96 +102,85 @@ def accelerate(
     References:
         Douillard et al., DiLoCo: Distributed low-communication training of language models, 2023.
     """
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise TypeError(
-            f"`inner` must be an optimizer, such as `optax.adamw(1e-3)`, got {inner!r}."
-        )
-    inner = optax.with_extra_args_support(inner)
+    inner = checked_optimizer("inner", inner)
+    wrapping.refuse_bounds(inner, "the outer step", "Chain it after `accelerate`.")
     if not is_traced(period):
         period = whole_number("period", period, 1)
     rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)
     momentum_at = schedule("momentum", momentum, MOMENTUM)
+    at_rest = velocity_at_rest(accumulator_dtype, momentum_at)
 
     def init(params: Tree) -> AccelerateState:
         anchor = copied(widened(float_arrays(params, "params")))
-        velocity = jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), anchor)
         inner_state = inner.init(params)
-        _refuse_prox(inner_state)
+        wrapping.refuse_prox(inner_state, "the outer step")
         outer_count, steps_into_period = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return AccelerateState(outer_count, steps_into_period, anchor, velocity, inner_state)
+        return AccelerateState(outer_count, steps_into_period, anchor, at_rest(anchor), inner_state)
 
     def update(
         updates: Tree, state: AccelerateState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, AccelerateState]:
         check_state(state, AccelerateState)
         gradients = checked_gradients(updates, state.outer_anchor)
-        here = checked_params(params, gradients, "`accelerate`")
         widen = functools.partial(optax.tree.cast_like, other_tree=state.outer_anchor)
-        count, next_count = state.outer_count, optax.safe_increment(state.outer_count)
-        ends = state.steps_into_period + 1 >= period
+        here = checked_params(params, gradients, "`accelerate`")
+        count, steps, anchor, old, inner_state = state
+
+        # Weights are often loaded after `init`, so the first anchor is taken from the first call.
+        anchor, _ = run_if((count == 0) & (steps == 0), lambda _: copied(widen(here)), anchor)
+        is_taken = missed = None
+        if axis_name is not None:
+            if separate := replicas.are_separate(axis_name):
+                replicas.refuse_outer_skipping()
+            if skip_nonfinite and not holds(inner_state, optax.ApplyIfFiniteState):
+                is_taken = replicas.is_finite(gradients, axis_name)
+            if lockstep or not separate:
+                count, steps, (anchor, old) = replicas.caught_up(
+                    count, steps, (anchor, old), axis_name
+                )
+                missed = count > state.outer_count
+        next_count, ends = optax.safe_increment(count), steps + 1 >= period
+
+        def inner_step(gradients: Tree) -> Any:
+            stepped = inner.update(gradients, inner_state, params, **extra_args)
+            if is_taken is None:
+                return stepped
+            skipped = optax.tree.zeros_like(stepped[0]), inner_state
+            return optax.tree.where(is_taken, stepped, optax.tree.cast_like(skipped, stepped))
 
         rate, decay = (jnp.asarray(at(count), scalar_dtype(here)) for at in (rate_at, momentum_at))
         next_decay = jnp.asarray(momentum_at(next_count), rate.dtype)
 
-        def inner_step(gradients: Tree) -> Any:
-            return inner.update(gradients, state.inner_state, params, **extra_args)
-
-        # Weights are often loaded after `init`, so the first anchor is taken from the first call.
-        is_first = (count == 0) & (state.steps_into_period == 0)
-        anchor, _ = run_if(is_first, lambda _: copied(widen(here)), state.outer_anchor)
-
         # Since d = b⁺ − μb, the outer step is a ← (a + ημb) − η(1 + μ)b⁺. In that order each
         # stage overwrites one vector, and XLA needs no temporary for d.
-        old = state.outer_velocity
-        lent, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, old)), anchor)
+        lent, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
 
-        def gather(velocity: Tree) -> Tree:
+        def gather(stored: Tree) -> Tree:
             # Evaluated afresh: handing the inner step in would write it to memory at every call.
-            moved = widen(inner_step(gradients)[0])
+            moved, velocity = widen(inner_step(gradients)[0]), widen(stored)
             drift = combine((1, lent), (-1, widen(here)), (-rate * decay, velocity), (-1, moved))
+            if missed is not None:  # its point belongs to an earlier period
+                drift = jax.tree.map(lambda leaf: jnp.where(missed, 0, leaf), drift)
             if axis_name is not None:
                 drift = jax.lax.pmean(drift, axis_name)
-            return combine((decay, velocity), (1, drift))
+            return optax.tree.cast_like(combine((decay, velocity), (1, drift)), stored)
 
         velocity, gathered = run_if(ends, gather, old)
         anchor, _ = run_if(
-            ends, lambda a: combine((1, a), (-rate * (1 + next_decay), velocity)), lent
+            ends, lambda a: combine((1, a), (-rate * (1 + next_decay), widen(velocity))), lent
         )
-        step, inner_state = inner_step(after(gathered, gradients))
+        step, stepped_state = inner_step(after(gathered, gradients))
 
+        jumps = ends if missed is None else ends | missed
         jump = optax.tree.cast_like(optax.tree.sub(anchor, widen(here)), gradients)
-        return optax.tree.where(ends, jump, optax.tree.cast_like(step, gradients)), AccelerateState(
+        return optax.tree.where(
+            jumps, jump, optax.tree.cast_like(step, gradients)
+        ), AccelerateState(
             outer_count=jnp.where(ends, next_count, count),
-            steps_into_period=jnp.where(ends, 0, state.steps_into_period + 1),
+            steps_into_period=jnp.where(ends, 0, steps + 1),
             outer_anchor=anchor,
             outer_velocity=velocity,
-            inner_state=_without_cached_values(ends, inner_state),
+            inner_state=wrapping.without_cached_values(jumps, stepped_state),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _without_cached_values(jumped: jax.Array, inner_state: Any) -> Any:
-    """A line search keeps the value where it ended. Infinity tells optax to compute it again."""
-
-    def is_search(node: Any) -> bool:
-        searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-        return isinstance(node, searches)
-
-    def forget(node: Any) -> Any:
-        return (
-            node._replace(value=jnp.where(jumped, jnp.inf, node.value)) if is_search(node) else node
-        )
-
-    return jax.tree.map(forget, inner_state, is_leaf=is_search)
-
-
-def _refuse_prox(inner_state: Any) -> None:
-    def is_marker(node: Any) -> bool:
-        return isinstance(node, HasProx)
-
-    if any(map(is_marker, jax.tree.leaves(inner_state, is_leaf=is_marker))):
-        raise ValueError(
-            "`inner` has a `prox`, whose zeros and bounds the outer step would not respect. Use the"
-            " convex method alone: it is already accelerated."
-        )

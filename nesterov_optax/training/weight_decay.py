@@ -1,19 +1,20 @@
-"""Masked weight decay that joins the gradient, as in PyTorch."""
+"""Masked weight decay."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._core.hyperparameters import NONNEGATIVE, ScalarOrSchedule, schedule
+from nesterov_optax._core.hyperparameters import NONNEGATIVE, ScalarOrSchedule, is_traced, schedule
 from nesterov_optax._core.trees import Tree, cast, checked_params, working_dtype
 
 
 def weight_decay_rule(
     weight_decay: ScalarOrSchedule | None, mask: Any
 ) -> Callable[[Tree, Tree, jax.Array], Tree]:
-    """Returns `(gradients, params, count) -> gradients + weight_decay * params`."""
+    """Returns `(gradients, params, count) -> weight_decay * params`, with None for a 0 leaf."""
     if isinstance(mask, bool | np.generic | np.ndarray | jax.Array):
         # This is what a mask function returns once it has been called on a step count.
         raise ValueError(
@@ -23,21 +24,30 @@ def weight_decay_rule(
         )
     strength_at = schedule("weight_decay", 0 if weight_decay is None else weight_decay, NONNEGATIVE)
 
-    def add_decay(gradients: Tree, params: Tree, count: jax.Array) -> Tree:
+    def terms(gradients: Tree, params: Tree, count: jax.Array) -> Tree:
         strength = strength_at(count)
         if isinstance(strength, float) and strength == 0:
-            return gradients
+            return jax.tree.map(lambda _: None, gradients)
         params = checked_params(params, gradients, "`weight_decay`")
 
-        def decay(selected: bool, gradient: jax.Array, param: jax.Array) -> jax.Array:
-            if not selected:
-                return gradient
+        def term(selected: Any, gradient: jax.Array, param: jax.Array) -> jax.Array | None:
             dtype = working_dtype(gradient.dtype, param.dtype)
-            return gradient.astype(dtype) + cast(strength, dtype) * param.astype(dtype)
+            decay = cast(strength, dtype) * param.astype(dtype)
+            if is_traced(selected):
+                return jnp.where(selected, decay, 0)
+            return decay if np.asarray(selected) else None
 
-        return jax.tree.map(decay, _selection(mask, params), gradients, params)
+        return jax.tree.map(term, _selection(mask, params), gradients, params)
 
-    return add_decay
+    return terms
+
+
+def plus(leaf: jax.Array, term: jax.Array | None) -> jax.Array:
+    """Adds a leaf of `weight_decay_rule`'s result."""
+    if term is None:
+        return leaf
+    dtype = working_dtype(leaf.dtype, term.dtype)
+    return leaf.astype(dtype) + term.astype(dtype)
 
 
 def _selection(mask: Any, params: Tree) -> Tree:
@@ -48,7 +58,7 @@ def _selection(mask: Any, params: Tree) -> Tree:
     elif callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
     for flag in jax.tree.leaves(mask):
-        if np.ndim(flag) or flag not in (True, False):
+        if np.ndim(flag) or not (is_traced(flag) or np.asarray(flag).item() in (True, False)):
             raise ValueError(f"`mask` selects whole leaves: give each a boolean, not {flag!r}.")
     try:
         return jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, params)

@@ -127,3 +127,24 @@ def test_bad_input():
     optimizer = nag.accelerate(nag.fista(0.1))
     with pytest.raises(ValueError, match="needs `params`"):
         optimizer.update(1.0, optimizer.init(1.0))
+
+
+def test_a_bound_is_refused_inside_and_kept_outside(eps):
+    bound = optax.keep_params_nonnegative()
+    bounded = optax.chain(optax.sgd(0.1), bound)
+    for inner in (bounded, optax.masked(bounded, True), optax.partition({0: bounded}, 0)):
+        with pytest.raises(ValueError, match="Chain it after `accelerate`"):
+            nag.accelerate(inner)
+    optimizer = optax.chain(nag.accelerate(optax.sgd(0.1), period=3), bound)
+    history = run(optimizer, jnp.ones(2), 150, lambda x: jnp.sum((x - jnp.array([-1, 2])) ** 2) / 2)
+    assert min(params.min() for params, _ in history) == 0
+    assert_allclose(history[-1][0], [0, 2], atol=1e-3)
+
+
+def test_accumulator_dtype_narrows_the_velocity_and_not_the_anchor():
+    narrow = nag.accelerate(optax.sgd(0.1), period=2, accumulator_dtype=jnp.bfloat16)
+    state = run(narrow, START, 9, loss)[-1][1]
+    assert (state.outer_velocity.dtype, state.outer_anchor.dtype) == (jnp.bfloat16, jnp.float32)
+    assert_allclose(path(narrow), path(nag.accelerate(optax.sgd(0.1), period=2)), atol=1e-2)
+    with pytest.raises(ValueError, match="cannot decay a bfloat16 velocity"):
+        nag.accelerate(optax.sgd(0.1), momentum=0.999, accumulator_dtype=jnp.bfloat16)

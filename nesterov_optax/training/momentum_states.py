@@ -8,21 +8,15 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 
-from nesterov_optax._core.trees import Tree, working_dtype
+from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.vectors import shifted
 from nesterov_optax.points import Request
 
 
 def _shift(params: Tree, factor: jax.Array, velocity: Tree, request: Request) -> Tree:
     if request.scale is not None:
         factor = factor * request.scale.astype(factor.dtype)
-
-    def shift(param: jax.Array, speed: jax.Array) -> jax.Array:
-        dtype = working_dtype(param.dtype, speed.dtype)
-        # The states of replicas or of an ensemble are stacked along leading axes.
-        aligned = factor.reshape(factor.shape + (1,) * (speed.ndim - factor.ndim))
-        return param.astype(dtype) + aligned.astype(dtype) * speed.astype(dtype)
-
-    return jax.tree.map(shift, params, velocity)
+    return shifted(params, factor, velocity)
 
 
 def _locate_from_iterate(state: "MomentumState", params: Tree, request: Request) -> Tree:

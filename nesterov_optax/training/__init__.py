@@ -1,0 +1,1 @@
+"""The transformations that train networks, a file for each family."""

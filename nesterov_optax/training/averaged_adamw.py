@@ -1,0 +1,122 @@
+"""`averaged_adamw`: AdamW whose first moment is replaced by primal averaging."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nesterov_optax._core.hyperparameters import (
+    MOMENTUM,
+    NONNEGATIVE,
+    ScalarOrSchedule,
+    number,
+    schedule,
+)
+from nesterov_optax._core.tracing import InTurn
+from nesterov_optax._core.trees import (
+    Scalar,
+    Tree,
+    check_state,
+    checked_gradients,
+    checked_params,
+    float_arrays,
+    unzipped,
+    widened,
+    zeros,
+)
+from nesterov_optax._core.vectors import combine
+from nesterov_optax.training.averaging import AverageState, Averaging
+from nesterov_optax.training.weight_decay import plus, weight_decay_rule
+
+
+class SecondMomentState(NamedTuple):
+    second_moment: Tree
+
+
+def averaged_adamw(
+    learning_rate: ScalarOrSchedule,
+    *,
+    momentum: ScalarOrSchedule = 0.8,
+    decay: ScalarOrSchedule | None = None,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`average` around AdamW without its first moment. Evaluate and ship `eval_params`.
+
+        s ← b2·s + (1 − b2)|g|²        u = −η_k (g/(√(s/(1 − b2^(k+1))) + eps) + weight_decay·y)
+
+    The average takes the place of a decaying rate, so a run can be stopped or extended at any step.
+
+    Args:
+        learning_rate: η, a number or a schedule. Warm it up, and then hold it.
+        momentum: μ in [0, 1): how far the gradient's point lies from z toward θ.
+        decay: β in [0, 1), as in `average`. By default θ averages the last tenth of the run.
+        b2: The decay of the second moment s.
+        eps: Added to the root of the second moment.
+        weight_decay: Decoupled, as in `optax.adamw`.
+        mask: The leaves that decay: a tree of booleans, a prefix of one, or a function from
+            the parameters to one. By default, all.
+
+    Returns:
+        A transformation whose `update` needs `params`. Like AdamW's, its state holds two vectors.
+        They are at least float32.
+
+    Examples:
+        >>> opt = nag.averaged_adamw(0.1)
+        >>> params, state = 1.0, opt.init(1.0)
+        >>> for _ in range(3):  # the gradient of θ²/2 is θ
+        ...     updates, state = opt.update(params, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(f"y = {params:.3f}, θ = {nag.eval_params(state, params):.3f}")
+        y = 0.735, θ = 0.739
+    """
+    averaging = Averaging(momentum, decay)
+    rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)
+    b2, eps = number("b2", b2, MOMENTUM), number("eps", eps, NONNEGATIVE)
+    decay_terms = weight_decay_rule(weight_decay, mask)
+
+    def init(params: Tree) -> AverageState:
+        params = float_arrays(params, "params")
+        moments = jax.tree.map(lambda leaf: zeros(leaf.real, leaf.real.dtype), widened(params))
+        return averaging.init(params, SecondMomentState(moments))
+
+    def update(
+        updates: Tree, state: AverageState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, AverageState]:
+        check_state(state, AverageState)
+        check_state(state.inner_state, SecondMomentState)
+        gradients = checked_gradients(updates, state.average_velocity)
+        params = checked_params(params, gradients, "`averaged_adamw`")
+        new, turn, dtype = averaging.counted(state), InTurn(), state.average_decay.dtype
+        rate = jnp.asarray(rate_at(state.average_count), dtype)
+        filled = 1 - jnp.asarray(b2, dtype) ** new.average_count.astype(dtype)
+
+        def step(given: jax.Array, param: jax.Array, term: Any, old: Any, velocity: Any) -> Any:
+            gradient = given.astype(velocity.dtype)
+            squares = (gradient * jnp.conj(gradient)).real
+            moment = combine((turn.wait(b2, old), old), (1 - b2, squares))
+
+            def move(root: jax.Array) -> Any:
+                divisor = (root + jnp.asarray(eps, root.dtype)).astype(gradient.dtype)
+                return combine((-rate, plus(gradient / divisor, term)))
+
+            # One root, written in two ways. XLA would store a shared one, which triples the time.
+            moves = (
+                move(combine((jax.lax.rsqrt(filled), jnp.sqrt(moment)))),
+                move(jnp.sqrt(combine((1 / filled, moment)))),
+            )
+            change, velocity = averaging.step(state, new, velocity, moves, param, given.dtype)
+            turn.finish(velocity)
+            return change, moment, velocity
+
+        terms = decay_terms(gradients, params, state.average_count)
+        vectors = state.inner_state.second_moment, state.average_velocity
+        triples = jax.tree.map(step, gradients, params, terms, *vectors)
+        updates, moments, velocity = unzipped(triples, gradients, 3)
+        inner_state = SecondMomentState(moments)
+        return updates, new._replace(average_velocity=velocity, inner_state=inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

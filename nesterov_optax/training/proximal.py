@@ -1,0 +1,105 @@
+"""A prox for the momentum methods, whose velocity gathers only gradients.
+
+    θ⁺ = prox_s(θ + the plain method's step of θ)        y⁺ = prox_r(θ⁺ + its momentum term)
+
+s and r are the lengths that those two moves would have if every gradient were 1. So the penalty
+weighs as much as the gradients do, and a minimizer is a fixed point. At a constant rate and
+momentum, s = η/(1 − β) and r = βs.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from nesterov_optax._core.trees import (
+    DType,
+    Scalar,
+    Tree,
+    check_state,
+    checked_gradients,
+    checked_params,
+    copied,
+    float_arrays,
+    scalar_dtype,
+    widened,
+)
+from nesterov_optax._core.vectors import combine
+from nesterov_optax.points import Request
+from nesterov_optax.prox.base import HasProx, Prox
+
+
+class UnitState(NamedTuple):
+    """What the method would hold if every gradient had been 1."""
+
+    unit_velocity: jax.Array
+    unit_term: jax.Array  # y − θ
+
+
+class ProximalState(NamedTuple):
+    """Both points are the prox's own outputs. Rebuilt from `params`, they could miss a bound."""
+
+    prox_iterate: Tree
+    prox_lookahead: Tree | None  # None for `sgd`
+    prox_unit: UnitState | None
+    plain_state: Any
+    has_prox: HasProx
+
+    def layout(self) -> Tree:
+        return self.prox_iterate
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        if request.scale is not None and request.check:
+            raise ValueError(
+                "`reduce_on_plateau` rescales the updates of a method with a `prox`, which then"
+                " misses its zeros and bounds. Put the scale into `learning_rate`."
+            )
+        is_apart = request.lookahead and self.prox_unit is not None
+        return self.prox_lookahead if is_apart else self.prox_iterate
+
+
+class StepSizes(NamedTuple):
+    """The method on a gradient of 1: its start, and from a count and a state to s and the next."""
+
+    start: Callable[[DType], UnitState | None]
+    step: Callable[[Any, Any], tuple[Scalar, UnitState | None]]
+
+
+def with_prox(
+    plain: optax.GradientTransformation, prox: Prox, sizes: StepSizes, holds_lookahead: bool
+) -> optax.GradientTransformationExtraArgs:
+    def init(params: Tree) -> ProximalState:
+        start = prox.apply(widened(float_arrays(params, "params")), 0.0)
+        unit = sizes.start(scalar_dtype(start))
+        lookahead = None if unit is None else copied(start)
+        return ProximalState(copied(start), lookahead, unit, plain.init(params), HasProx())
+
+    def update(
+        updates: Tree, state: ProximalState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, ProximalState]:
+        check_state(state, ProximalState)
+        gradients = checked_gradients(updates, state.prox_iterate)
+        params = checked_params(params, gradients, "A method with a `prox`")
+        here, wide = (optax.tree.cast_like(x, state.prox_iterate) for x in (params, gradients))
+        old = state.plain_state
+        change, new = plain.update(wide, old, here)
+        size, unit = sizes.step(old[0], state.prox_unit)
+
+        def term(plain_state: Any) -> tuple[Scalar, Tree]:
+            _, velocity, factor = plain_state
+            return factor, optax.tree.cast_like(velocity, here)
+
+        if holds_lookahead:
+            # θ is found from `params`, so that weights loaded or edited between steps are kept.
+            ahead = optax.tree.sub(state.prox_lookahead, state.prox_iterate)
+            change = combine((1, change), term(old), (-1, combine(term(new))), (-1, ahead))
+        iterate = prox.apply(optax.tree.add(here, change), size)
+        lookahead = None
+        if unit is not None:
+            lookahead = prox.apply(combine((1, iterate), term(new)), -unit.unit_term)
+        updates = optax.tree.sub(lookahead if holds_lookahead else iterate, here)
+        state = ProximalState(iterate, lookahead, unit, new, state.has_prox)
+        return optax.tree.cast_like(updates, gradients), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
