@@ -5,7 +5,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Training: [two-points.md, migrating.md, flax.md, tuning.md, accelerate.md, step-cost.md]
+  - Training: [two-points.md, averaging.md, tuning.md, migrating.md, flax.md, sparse-training.md, accelerate.md, step-cost.md]
   - Convex problems:
     - solving.md
     - recipes.md
