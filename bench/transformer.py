@@ -60,6 +60,10 @@ def averaged_adamw(rate: optax.Schedule, momentum: Any, window: Any = 0.1) -> An
     return nag.averaged_adamw(rate, momentum=momentum, decay=nag.schedules.window(window), b2=B2)
 
 
+def averaged_nadamw(rate: optax.Schedule, b1: Any, momentum: Any) -> Any:
+    return nag.average(adamw(rate, b1, nesterov=True), momentum=momentum)
+
+
 def muon(rate: optax.Schedule, b1: Any) -> Any:
     """As its authors advise, the embeddings and the head are left to Adam."""
 
@@ -73,8 +77,8 @@ def muon(rate: optax.Schedule, b1: Any) -> Any:
     )
 
 
-def averaged_muon(rate: optax.Schedule, b1: Any, window: Any) -> Any:
-    return nag.average(muon(rate, b1), decay=nag.schedules.window(window))
+def averaged_muon(rate: optax.Schedule, b1: Any, momentum: Any) -> Any:
+    return nag.average(muon(rate, b1), momentum=momentum)
 
 
 def at_iterate(state: Any, params: Any) -> Any:
@@ -101,8 +105,9 @@ CONTENDERS = {
     "averaged_adamw, cooled": Contender(
         averaged_adamw, {"rate": 0.00707, "momentum": 0.8, "cooldown": 0.2}
     ),
+    "average(nadamw)": Contender(averaged_nadamw, {"rate": 0.00707, "b1": 0.5, "momentum": 0.7}),
     "Muon": Contender(muon, {"rate": 0.02, "b1": 0.9, "cooldown": 0.7}),
-    "average(muon)": Contender(averaged_muon, {"rate": 0.0141, "b1": 0.9, "window": 0.1}),
+    "average(muon)": Contender(averaged_muon, {"rate": 0.0283, "b1": 0.7, "momentum": 0.5}),
 }
 
 

@@ -30,6 +30,8 @@ from nesterov_optax.training.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.training.outer import accelerate
 from nesterov_optax.training.replicas import per_replica
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BadStartError",
     "ConvergenceError",

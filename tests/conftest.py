@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from nesterov_optax._core.tracing import enable_x64
+
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests compare with float32 answers, which an accelerator's faster products would miss.
@@ -24,14 +26,14 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
+    with enable_x64():
         yield
 
 
 @pytest.fixture(params=["float32", "float64"])
 def eps(request):
     """Runs a test in both precisions."""
-    with jax.enable_x64(request.param == "float64"):
+    with enable_x64(request.param == "float64"):
         yield float(np.finfo(request.param).eps)
 
 

@@ -41,19 +41,25 @@ def run(optimizer, params, steps, fun=half_square, **extra_args):
     return history[1:]
 
 
-@contextlib.contextmanager
-def counting_compilations():
-    compilations = []
+_COUNTERS = []
 
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
+
+def _count(event, duration, **details):
+    if event.endswith("backend_compile_duration"):
+        for compilations in _COUNTERS:
             compilations.append(details)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
+
+jax.monitoring.register_event_duration_secs_listener(_count)  # jax 0.7 cannot remove one
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    _COUNTERS.append([])
     try:
-        yield compilations
+        yield _COUNTERS[-1]
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        _COUNTERS.pop()
 
 
 def python(*arguments, **options):

@@ -146,3 +146,25 @@ def test_sharpness_of_an_equinox_model(eps):
         lambda model, x: jnp.sum(jax.vmap(model)(x) ** 2) / 2, eqx.nn.Sequential(layers), x
     )
     assert_allclose(found, np.linalg.norm(np.c_[x, np.ones(20)], 2) ** 2, rtol=100 * eps)
+
+
+L1 = nag.prox.l1(0.5)
+PENALIZED = {
+    "fista": nag.fista(0.5, prox=L1),
+    "auto_fista": nag.auto_fista(prox=L1),
+    "wrapped": optax.apply_if_finite(optax.chain(optax.clip(9.0), nag.nesterov(0.3, prox=L1)), 1),
+    "groups": optax.partition(
+        {0: nag.fista(0.5, prox=L1), 1: nag.sgd(0.5, prox=L1)}, {"a": 0, "b": 1}
+    ),
+}
+
+
+@pytest.mark.parametrize("optimizer", PENALIZED.values(), ids=PENALIZED.keys())
+def test_a_trajectorys_value_includes_the_penalty(optimizer, eps):
+    def fun(p):
+        return ((p["a"] - 3) ** 2 + (p["b"] + 0.2) ** 2) / 2
+
+    run = nag.trajectory(optimizer, fun, {"a": 1.0, "b": 2.0}, steps=100)
+    penalties = 0.5 * (abs(run.params["a"]) + abs(run.params["b"]))
+    assert_allclose(run.value, fun(run.params) + penalties, rtol=10 * eps)
+    assert_allclose(run.value[-1], 0.125 + 0.02 + 1.25, rtol=1e-5)  # at (2.5, 0)

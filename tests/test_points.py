@@ -79,24 +79,24 @@ def test_params_must_fit(accessor, params, message):
         accessor(OURS.init(PARAMS), params)
 
 
-def test_mend_clipping_before():
+def test_fix_clipping_before():
     # Both gradients are clipped to 0.5: v = −0.05, then −0.095.
     assert_allclose(iterate(optax.chain(optax.clip(0.5), OURS))["a"], 0.855, rtol=1e-6)
 
 
-def test_mend_scale_in_the_rate():
+def test_fix_scale_in_the_rate():
     scaled = optax.chain(nag.nesterov(0.2, weight_decay=0.1), optax.scale(0.5))
-    mended = nag.nesterov(0.1, weight_decay=0.1)
-    chex.assert_trees_all_close(run(mended, PARAMS, 3)[-1][0], run(scaled, PARAMS, 3)[-1][0])
-    assert_allclose(iterate(mended, 1)["a"], 0.89, rtol=1e-6)
+    fixed = nag.nesterov(0.1, weight_decay=0.1)
+    chex.assert_trees_all_close(run(fixed, PARAMS, 3)[-1][0], run(scaled, PARAMS, 3)[-1][0])
+    assert_allclose(iterate(fixed, 1)["a"], 0.89, rtol=1e-6)
 
 
-def test_mend_freezing_by_partition():
+def test_fix_freezing_by_partition():
     decayed = nag.nesterov(0.1, weight_decay=0.1)
     frozen = optax.chain(decayed, optax.transforms.freeze(ONLY_B))
-    mended = optax.partition({"a": decayed, "b": optax.set_to_zero()}, {"a": "a", "b": "b"})
-    chex.assert_trees_all_close(run(mended, PARAMS, 3)[-1][0], run(frozen, PARAMS, 3)[-1][0])
-    chex.assert_trees_all_close(iterate(mended, 1), {"a": jnp.full(2, 0.89), "b": PARAMS["b"]})
+    fixed = optax.partition({"a": decayed, "b": optax.set_to_zero()}, {"a": "a", "b": "b"})
+    chex.assert_trees_all_close(run(fixed, PARAMS, 3)[-1][0], run(frozen, PARAMS, 3)[-1][0])
+    chex.assert_trees_all_close(iterate(fixed, 1), {"a": jnp.full(2, 0.89), "b": PARAMS["b"]})
 
 
 def test_masked_methods_in_a_chain_are_merged():

@@ -16,6 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
+from nesterov_optax._core.tracing import enable_x64
 from tests.methods import DISTINCT, METHODS
 from tests.support import ROOT, run, stepper
 
@@ -175,7 +176,7 @@ if __name__ == "__main__":
     for name in NAMES:
         if not (STORED / name).exists():
             save(name, record(METHODS[name].build()))
-    with jax.enable_x64():
+    with enable_x64():
         for name, hard in HARD_RUNS.items():
             if not (STORED / name).exists():
                 save(name, hard.record())

@@ -70,8 +70,8 @@ def numbers(name: str, value: Any, allowed: Range) -> Any:
             ) from None
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
-        mend = " For a number per leaf, use `prox.by_leaf`." if isinstance(value, Mapping) else ""
-        raise TypeError(f"`{name}` must be a real number or array, got {value!r}.{mend}")
+        advice = " For a number per leaf, use `prox.by_leaf`." if isinstance(value, Mapping) else ""
+        raise TypeError(f"`{name}` must be a real number or array, got {value!r}.{advice}")
     if is_traced(array):
         return jnp.where(allowed.holds(array), array, jnp.nan)
     concrete = np.asarray(array, np.float64)

@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.trees import Scalar, Tree
+
+# It left `jax.experimental` in jax 0.8.
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 _CACHED_SIZE = 2**18  # from this many entries on, a tree's leaves soon overflow a CPU's cache
 

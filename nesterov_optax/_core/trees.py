@@ -125,7 +125,7 @@ def check_alike(
     name: str,
     reference: Tree,
     reference_name: str,
-    mend: str = "Use the same parameters for `init`, for the gradient and for `update`.",
+    advice: str = "Use the same parameters for `init`, for the gradient and for `update`.",
 ) -> None:
     """Raises a `ValueError` unless both trees have one structure and the same shapes."""
     structure: Any  # JAX's annotations give a tree definition no `!=`
@@ -136,14 +136,14 @@ def check_alike(
         faults = [f"{leaf_name(name, p)} is missing" for p in expected_paths if p not in paths]
         faults += [f"{leaf_name(name, p)} is unexpected" for p in paths if p not in expected_paths]
         detail = "; ".join(faults[:4]) or f"got {structure}, expected {expected_structure}"
-        raise ValueError(f"`{name}` and {reference_name} differ in structure: {detail}. {mend}")
+        raise ValueError(f"`{name}` and {reference_name} differ in structure: {detail}. {advice}")
     for (path, leaf), (_, expected_leaf) in zip(leaves, expected, strict=True):
         try:
             chex.assert_equal_shape((leaf, expected_leaf))
         except AssertionError:
             raise ValueError(
                 f"{leaf_name(name, path)} has shape {leaf.shape}, but in {reference_name} it has"
-                f" shape {expected_leaf.shape}. {mend}"
+                f" shape {expected_leaf.shape}. {advice}"
             ) from None
 
 

@@ -1,16 +1,21 @@
 """A folder that holds the latest checkpoint of one run.
 
     run.json    the format's version, the settings, and a digest of the training data
-    step_N/     orbax's checkpoint of the state and the losses after N steps
+    step_N/     orbax's checkpoint of the state and the losses after N steps, and their checksums
 
 Each appears by an atomic rename, and an old step is removed only once a newer one is whole, so the
-run may be killed at any moment.
+run may be killed at any moment. orbax works on a temporary copy, because it takes brackets in a
+path for a pattern.
 """
 
 import dataclasses
+import hashlib
 import json
 import re
 import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +28,7 @@ from nesterov_optax.demo.training import Trainer
 
 FORMAT = 1
 _IDENTITY, _IDENTITY_DRAFT = "run.json", "run.json.tmp"
+_CHECKSUMS = "checksums.json"  # version 0.1.0 wrote none
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP = re.compile(rf"step_(\d+)({re.escape(_UNFINISHED)}.*)?")
 
@@ -42,13 +48,22 @@ class Checkpoints:
         except OSError as error:
             raise UsageError(f"--checkpoint: cannot use {folder}: {error.strerror}.") from None
         if self._latest:
-            self._restore(self._latest)
+            _uninterrupted(self._restore)
 
     def save(self) -> None:
+        _uninterrupted(self._save)
+
+    def _save(self) -> None:
         losses = np.array(self._trainer.losses, np.float32)
         name = f"step_{len(losses)}"
         try:
-            self._checkpointer.save(self._folder / name, _tree(self._trainer.state, losses))
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = Path(scratch, name)
+                self._checkpointer.save(copy, _tree(self._trainer.state, losses))
+                (copy / _CHECKSUMS).write_text(json.dumps(_checksums(copy), indent=2))
+                draft = self._folder / f"{name}{_UNFINISHED}"
+                shutil.rmtree(draft, ignore_errors=True)
+                shutil.copytree(copy, draft).rename(self._folder / name)
             if self._latest:  # renamed first, so that a half-removed one is never taken for whole
                 previous = self._folder / f"step_{self._latest}"
                 previous.rename(previous.with_name(f"{previous.name}{_UNFINISHED}-old"))
@@ -90,14 +105,28 @@ class Checkpoints:
         if differences:
             raise self._refusal(f"belongs to another run, with {'; '.join(differences)}")
 
-    def _restore(self, step: int) -> None:
-        target = _tree(self._trainer.state, np.zeros(step, np.float32))
-        try:
-            restored = self._checkpointer.restore(
-                self._folder / f"step_{step}", ocp.args.StandardRestore(target)
-            )
-        except Exception as error:  # orbax raises a bare Exception for a damaged array
-            raise self._refusal(f"has a damaged step_{step} ({str(error)[:200]})") from None
+    def _restore(self) -> None:
+        name = f"step_{self._latest}"
+        target = _tree(self._trainer.state, np.zeros(self._latest, np.float32))
+        damaged = UsageError(
+            f"--checkpoint: {self._folder} has a damaged {name}. It was left untouched. Put back a"
+            " copy of it, or remove it to train from the start."
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                copy = shutil.copytree(self._folder / name, Path(scratch, name))
+            except OSError as error:
+                raise UsageError(
+                    f"--checkpoint: cannot read {self._folder / name}: {error}"
+                ) from None
+            try:
+                if (copy / _CHECKSUMS).exists():
+                    stored = json.loads((copy / _CHECKSUMS).read_bytes())
+                    if not stored.items() <= _checksums(copy).items():
+                        raise damaged
+                restored = self._checkpointer.restore(copy, ocp.args.StandardRestore(target))
+            except Exception:  # orbax raises a bare Exception for a damaged array
+                raise damaged from None
         self._trainer.losses = restored.pop("losses").tolist()
         self._trainer.state = self._trainer.state._replace(**restored)
 
@@ -106,6 +135,20 @@ class Checkpoints:
             f"--checkpoint: {self._folder} {cause}. It was left untouched. Repeat the flags of the"
             " run that wrote it, or choose another folder."
         )
+
+
+def _uninterrupted(job: Callable[[], None]) -> None:
+    """Ctrl-C waits for `job`. Inside orbax's event loop, it would print a page of tracebacks."""
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(job).result()
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+    }
 
 
 def _tree(state: Any, losses: Any) -> dict[str, Any]:

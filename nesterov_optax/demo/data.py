@@ -36,6 +36,11 @@ def load(folder: Path | None = None) -> Dataset:
             f"--data: the training images in {folder} are {train[0].shape[1:]} but the test images"
             f" are {test[0].shape[1:]}. Use files from one data set."
         )
+    if len(unseen := np.setdiff1d(test[1], train[1])):
+        raise UsageError(
+            f"--data: the test labels {unseen[:10].tolist()} never occur in training, whose labels"
+            f" run from {train[1].min()} to {train[1].max()}. Use files from one data set."
+        )
     return from_arrays(*train, *test)
 
 

@@ -8,6 +8,7 @@ import jax
 import optax
 
 import nesterov_optax as nag
+from nesterov_optax._core.tracing import enable_x64
 from nesterov_optax.demo import flags
 from nesterov_optax.demo.errors import UsageError
 
@@ -28,5 +29,5 @@ def trace(
 ) -> nag.Trajectory:
     if steps > _MAX_STEPS:
         raise UsageError(f"--steps must be at most {_MAX_STEPS:,}, to keep every step in memory.")
-    with jax.enable_x64():
+    with enable_x64():
         return nag.Trajectory(*jax.device_get(nag.trajectory(optimizer, fun, start, steps=steps)))

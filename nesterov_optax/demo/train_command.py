@@ -168,8 +168,8 @@ def run(arguments: argparse.Namespace) -> None:
                 reported = step
                 if checkpoints:
                     checkpoints.save()
-                if arguments.plot and step < settings.steps:
-                    scores[step] = trainer.score(trainer.variables(), dataset.test)
+            if arguments.plot and step % trainer.epoch == 0 and step < settings.steps:
+                scores[step] = trainer.score(trainer.variables(), dataset.test)
             bar.set_postfix(loss=f"{np.mean(trainer.losses[-50:]):.4f}", refresh=False)
             bar.update(step - bar.n)
     test = scores[settings.steps] = trainer.score(trainer.variables(), dataset.test)
@@ -192,5 +192,5 @@ def _draw(path: Path, settings: Settings, losses: list[float], scores: dict[int,
             {settings.optimizer: losses}, {settings.optimizer: test_losses}, ax=left
         )
         accuracies = [100 * score.accuracy for score in scores.values()]
-        right.plot(list(scores), accuracies, "o-", color=plot.COLOURS[0])
+        right.plot(list(scores), accuracies, "o-", color=left.lines[0].get_color(), markersize=4)
         right.set(xlabel="step", ylabel="test accuracy at θ, %", xlim=left.get_xlim())

@@ -51,23 +51,30 @@ class Trainer:
         state = TrainState(params, batch_stats, make_optimizer(settings).init(params))
         self.state: TrainState = jax.device_put(state, replicated)
         self.losses: list[float] = []
+        self.epoch = len(dataset.train.labels) // settings.batch_size  # in steps
 
     def run(self) -> Iterator[int]:
-        """Trains to the end, and yields the number of steps taken so far as it goes."""
+        """Trains to the end. It yields the steps taken as it goes, and at each epoch's end."""
         total, stride = self.settings.steps, MODELS[self.settings.model].steps_per_call
-        for start in range(len(self.losses), total, stride):
-            steps = range(start, min(start + stride, total))
+        while (start := len(self.losses)) < total:
+            stop = min(total, *(start + every - start % every for every in (stride, self.epoch)))
+            # Padded to one length, so that all calls share a program.
+            batches = np.resize(
+                self._batches(range(start, stop)), (stride, self.settings.batch_size)
+            )
             self.state, losses = _take_steps(
                 self._model,
                 self._mesh,
                 self.settings,
                 self.state,
                 self._train,
-                self._batches(steps),
+                batches,
+                stop - start,
             )
-            self._check_finite(np.asarray(losses), start)
+            losses = np.asarray(losses)[: stop - start]
+            self._check_finite(losses, start)
             self.losses += losses.tolist()
-            yield steps.stop
+            yield stop
         if self.losses[-1] > _BLOW_UP * self.losses[0]:
             raise self._diverged(f"rose from {self.losses[0]:.3g} to {self.losses[-1]:.3g}")
 
@@ -85,7 +92,7 @@ class Trainer:
         # One at a time: CPU devices deadlock when many programs with collectives are queued.
         samples = [
             jax.device_get(_moments(self._model, self._mesh, variables, self._train, batch))
-            for batch in self._batches(range(_CALIBRATION_BATCHES))
+            for batch in self._batches(range(min(_CALIBRATION_BATCHES, self.epoch)))
         ]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *samples)
         return {
@@ -149,6 +156,7 @@ def _take_steps(
     state: TrainState,
     split: data.Split,
     batches: jax.Array,
+    count: int,
 ) -> tuple[TrainState, jax.Array]:
     optimizer = make_optimizer(settings)
 
@@ -164,10 +172,14 @@ def _take_steps(
         updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
         return TrainState(optax.apply_updates(state.params, updates), batch_stats, opt_state), loss
 
+    def recorded(index: jax.Array, carry: tuple[TrainState, jax.Array]) -> Any:
+        state, loss = step(carry[0], batches[index])
+        return state, carry[1].at[index].set(loss)
+
     if len(batches) == 1:  # even a loop of one turn would slow the convolutions
         state, losses = step(state, batches[0])
     else:
-        state, losses = jax.lax.scan(step, state, batches)
+        state, losses = jax.lax.fori_loop(0, count, recorded, (state, jnp.zeros(len(batches))))
     state = jax.lax.with_sharding_constraint(state, NamedSharding(mesh, PartitionSpec()))
     return state, losses.reshape(-1)
 

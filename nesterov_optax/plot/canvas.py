@@ -1,7 +1,8 @@
 """What all pictures share: the axes, the colours and the legend."""
 
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,13 +11,27 @@ from numpy.typing import NDArray
 try:
     from matplotlib.axes import Axes as Axes
 except ModuleNotFoundError as error:
-    _MEND = 'Plots need matplotlib: in a clone of the project, run pip install ".[plot]"'
-    raise ModuleNotFoundError(_MEND, name=error.name) from error
+    _ADVICE = 'Plots need matplotlib: in a clone of the project, run pip install ".[plot]"'
+    raise ModuleNotFoundError(_ADVICE, name=error.name) from error
 
 Floats: TypeAlias = NDArray[np.float64]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
+METHOD_COLOURS = {
+    "nesterov": COLOURS[0],
+    "heavy ball": COLOURS[1],
+    **dict.fromkeys(["sgd", "gradient descent"], COLOURS[2]),
+    **dict.fromkeys(["adam", "adamw"], COLOURS[3]),
+    "averaged adamw": COLOURS[4],
+    "nadamw": COLOURS[5],
+    **dict.fromkeys(["accelerate", "accelerate adamw", "accelerated adamw"], COLOURS[6]),
+    # From Paul Tol's muted palette, which suits those readers too.
+    "fista": "#332288",
+    "pogm": "#882255",
+    "auto fista": "#999933",
+}
+_SPARE_COLOURS = ("#AA4499", "#44AA99", "#777777", *COLOURS)
 MARKERS = "os^DvP"
 BLOW_UP = 10
 
@@ -47,7 +62,19 @@ def mark_divergence(ax: Axes, x: float, y: float, colour: str) -> None:
     )
 
 
-def styles() -> Iterator[dict[str, Any]]:
+def _method(label: str) -> str:
+    return re.sub(r"[\W_]+", " ", str(label)).strip().lower()
+
+
+def colours(labels: Iterable[str]) -> list[str]:
+    """A label that names a method gets its colour. The others get those that are left."""
+    own = [METHOD_COLOURS.get(_method(label)) for label in labels]
+    own = [None if colour in own[:place] else colour for place, colour in enumerate(own)]
+    spare = itertools.cycle([c for c in _SPARE_COLOURS if c not in own] or _SPARE_COLOURS)
+    return [colour or next(spare) for colour in own]
+
+
+def styles(palette: Iterable[str] = COLOURS) -> Iterator[dict[str, Any]]:
     """Those of successive lines."""
-    for colour, marker in zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS), strict=False):
+    for colour, marker in zip(palette, itertools.cycle(MARKERS), strict=False):
         yield {"color": colour, "marker": marker, "markersize": 3.5, "linewidth": 1.2}

@@ -12,11 +12,12 @@ from jax.flatten_util import ravel_pytree
 from nesterov_optax._core.trees import Tree, check_alike, inexact_arrays
 from nesterov_optax.diagnostics import Trajectory
 from nesterov_optax.plot.canvas import (
-    COLOURS,
+    METHOD_COLOURS,
     Axes,
     Floats,
     add_legend,
     axes_or_new,
+    colours,
     mark_divergence,
     styles,
 )
@@ -35,11 +36,16 @@ def _flattened(params: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     return point, unravel
 
 
-def _contours(ax: Axes, fun: Callable[[jax.Array], Any], points: Floats, square: bool) -> None:
-    """Frames `points`, and fills the frame with level curves."""
+def _contours(ax: Axes, fun: Callable[[jax.Array], Any], points: Floats, shape: float) -> None:
+    """Frames `points`, and fills the frame with level curves.
+
+    Unless `shape` is 0, the axes are equal, and the short side is at least that share of the long.
+    """
     low, high = points.min(axis=0), points.max(axis=0)
     widest = np.max(high - low) or 1.0
-    half = 0.62 * (np.full(2, widest) if square else np.where(high > low, high - low, widest))
+    sides = np.maximum(high - low, shape * widest)
+    half = 0.62 * np.where(sides > 0, sides, widest)
+    ax.set_aspect("equal" if shape else "auto")
     xs, ys = np.linspace((low + high) / 2 - half, (low + high) / 2 + half, 150, axis=1)
     grid = np.stack(np.meshgrid(xs, ys), axis=-1)
     heights = np.ma.masked_invalid(
@@ -52,16 +58,21 @@ def _contours(ax: Axes, fun: Callable[[jax.Array], Any], points: Floats, square:
 
 
 def paths(
-    fun: Callable[..., Any], runs: Mapping[str, Trajectory], *args: Any, ax: Axes | None = None
+    fun: Callable[..., Any],
+    runs: Mapping[str, Trajectory],
+    *args: Any,
+    equal: bool = True,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draws the iterates of each run over the contours of `fun(params, *args)`.
 
     The parameters must be two real numbers in all. A run that diverges is dashed, ends in a cross,
-    and does not set the scale.
+    and does not set the scale. The axes are equal, so that a ravine looks like one. For parameters
+    in unlike units, pass `equal=False`.
     """
     check_labelled(runs)
     drawn = []
-    for (label, run), look in zip(runs.items(), styles(), strict=False):
+    for (label, run), look in zip(runs.items(), styles(colours(runs)), strict=True):
         rows, style = styled_run(label, run, look)
         _, unravel = _flattened(jax.tree.map(lambda leaf: leaf[0], run.params))
         points = as_rows(run.params).astype(np.float64)
@@ -70,7 +81,7 @@ def paths(
     if all(diverged for _, diverged, _ in drawn):
         settled = [points for points, _, _ in drawn]
     ax = axes_or_new(ax)
-    _contours(ax, lambda x: fun(unravel(x), *args), np.concatenate(settled), square=False)
+    _contours(ax, lambda x: fun(unravel(x), *args), np.concatenate(settled), 0.45 if equal else 0)
     low, high = np.transpose([ax.get_xlim(), ax.get_ylim()])
     for points, diverged, style in drawn:
         if diverged:
@@ -128,11 +139,11 @@ def step(
     )
 
     ax = axes_or_new(ax)
-    _contours(ax, objective, np.array([theta, lookahead, new, heavy], np.float64), square=True)
+    _contours(ax, objective, np.array([theta, lookahead, new, heavy], np.float64), shape=1)
     for tail, head, colour, line, label in [
         (theta, lookahead, "0.35", "-", "momentum jump βv"),
-        (lookahead, new, COLOURS[0], "-", "Nesterov: −η∇f(look-ahead)"),
-        (lookahead, heavy, COLOURS[1], "--", "heavy ball: −η∇f(θ)"),
+        (lookahead, new, METHOD_COLOURS["nesterov"], "-", "Nesterov: −η∇f(look-ahead)"),
+        (lookahead, heavy, METHOD_COLOURS["heavy ball"], "--", "heavy ball: −η∇f(θ)"),
     ]:
         look: dict[str, Any] = {"color": colour, "linestyle": line, "linewidth": 2}
         arrow = look | {"arrowstyle": "-|>", "mutation_scale": 18, "shrinkA": 5, "shrinkB": 5}
@@ -141,10 +152,9 @@ def step(
     for point, colour, marker, label in [
         (theta, "black", "o", "θ"),
         (lookahead, "0.35", "D", "look-ahead θ + βv"),
-        (new, COLOURS[0], "s", "Nesterov's new θ"),
-        (heavy, COLOURS[1], "^", "heavy ball's new θ"),
+        (new, METHOD_COLOURS["nesterov"], "s", "Nesterov's new θ"),
+        (heavy, METHOD_COLOURS["heavy ball"], "^", "heavy ball's new θ"),
     ]:
         ax.plot(*point, marker, color=colour, markersize=8, label=label)
-    ax.set_aspect("equal")
     add_legend(ax)
     return ax

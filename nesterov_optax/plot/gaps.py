@@ -12,6 +12,7 @@ from nesterov_optax.plot.canvas import (
     Floats,
     add_legend,
     axes_or_new,
+    colours,
     mark_divergence,
     scale_for,
     styles,
@@ -49,7 +50,7 @@ def convergence(
     checks = {label: _checks(label, run) for label, run in runs.items() if isinstance(run, Result)}
     least = min((np.nanmin(values, initial=np.inf) for _, values, _ in checks.values()), default=0)
     ax, last = axes_or_new(ax), 1.0
-    for (label, run), style in zip(runs.items(), styles(), strict=False):
+    for (label, run), style in zip(runs.items(), styles(colours(runs)), strict=True):
         if isinstance(run, Result):
             steps, values, residuals = checks[label]
             ending = "" if run.converged else f" ({Status(int(run.status)).name})"

@@ -7,11 +7,11 @@ import numpy as np
 
 from nesterov_optax.plot.canvas import (
     BLOW_UP,
-    COLOURS,
     MARKERS,
     Axes,
     add_legend,
     axes_or_new,
+    colours,
     mark_divergence,
 )
 
@@ -31,18 +31,18 @@ def learning_curves(
     """
     ax = axes_or_new(ax)
     for (label, history), colour, marker in zip(
-        losses.items(), itertools.cycle(COLOURS), itertools.cycle(MARKERS), strict=False
+        losses.items(), colours(losses), itertools.cycle(MARKERS), strict=False
     ):
         values = np.asarray(history, np.float64)
         if not len(values):
             raise ValueError(f"`losses` has no entries for {label!r}.")
         windows = np.array_split(np.arange(len(values)), min(len(values), 50))
         steps, means = np.transpose([(window.mean(), values[window].mean()) for window in windows])
-        wild = ~(means <= means[0] + BLOW_UP * abs(means[0]))
-        rows = max(int(np.argmax(wild)), 1) if wild[-1] else len(means)
-        suffix = " (diverged)" if wild[-1] else ""
+        blown_up = ~(means <= means[0] + BLOW_UP * abs(means[0]))
+        rows = max(int(np.argmax(blown_up)), 1) if blown_up[-1] else len(means)
+        suffix = " (diverged)" if blown_up[-1] else ""
         ax.plot(steps[:rows], means[:rows], color=colour, label=f"{label}, training{suffix}")
-        if wild[-1]:
+        if blown_up[-1]:
             mark_divergence(ax, steps[rows - 1], means[rows - 1], colour)
             continue
         if tested := (test_losses or {}).get(label):
@@ -51,6 +51,7 @@ def learning_curves(
                 list(tested.values()),
                 f"{marker}:",
                 color=colour,
+                markersize=4,
                 label=f"{label}, test",
             )
     positive = all(np.all(np.asarray(line.get_ydata()) > 0) for line in ax.lines)

@@ -8,8 +8,8 @@ import numpy as np
 
 from nesterov_optax.diagnostics import max_stable_learning_rate
 from nesterov_optax.plot.canvas import (
-    COLOURS,
     MARKERS,
+    METHOD_COLOURS,
     Axes,
     add_legend,
     axes_or_new,
@@ -34,17 +34,19 @@ def stability(
         max_stable_learning_rate(curvature, momenta, m) for m in ("nesterov", "heavy_ball")
     )
     ax = axes_or_new(ax)
-    ax.fill_between(momenta, 0, ours, color=COLOURS[0], alpha=0.3, label="both are stable")
+    blue, orange, green = (METHOD_COLOURS[name] for name in ("nesterov", "heavy ball", "sgd"))
+    ax.fill_between(momenta, 0, ours, color=blue, alpha=0.3, label="both are stable")
     hatched: dict[str, Any] = {
         "facecolor": "none",
-        "edgecolor": COLOURS[1],
+        "edgecolor": orange,
         "hatch": "///",
         "linewidth": 0,
     }
     ax.fill_between(momenta, ours, heavy, label="only heavy ball is stable", **hatched)
-    ax.plot(momenta, ours, color=COLOURS[0], label="Nesterov's limit")
-    ax.plot(momenta, heavy, "--", color=COLOURS[1], label="heavy ball's limit")
-    ax.plot(momenta, max_stable_learning_rate(curvature, momenta, "sgd"), ":k", label="SGD's limit")
+    ax.plot(momenta, ours, color=blue, label="Nesterov's limit")
+    ax.plot(momenta, heavy, "--", color=orange, label="heavy ball's limit")
+    plain = max_stable_learning_rate(curvature, momenta, "sgd")
+    ax.plot(momenta, plain, ":", color=green, linewidth=2, label="SGD's limit")
     for (rate, momentum), marker in zip(
         np.reshape(mark, (-1, 2)), itertools.cycle(MARKERS), strict=False
     ):

@@ -23,11 +23,11 @@ def as_rows(tree: Tree) -> Floats:
     )
 
 
-def tame_rows(run: Trajectory) -> int:
+def rows_before_divergence(run: Trajectory) -> int:
     """How many rows precede a blow-up: all of them unless the run diverged.
 
     It diverged if it stopped being finite, or ended far from its first value with steps that were
-    still growing fast. The value alone cannot tell, because it leaves out any penalty.
+    still growing fast. The value alone cannot tell, because momentum may raise it for a time.
     """
     values = np.asarray(run.value, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -37,14 +37,14 @@ def tame_rows(run: Trajectory) -> int:
         span = max(values[0] - np.nanmin(values, initial=values[0]), first_change)
         above = values > values[0] + BLOW_UP * span
         below = values < values[0] - BLOW_UP * max(abs(values[0]), first_change)
-    wild = ~np.isfinite(values) | (below if below[-1] else above)
-    diverged = not np.isfinite(values[-1]) or (wild[-1] and growing)
-    return max(int(np.argmax(wild)), 1) if diverged else len(values)
+    blown_up = ~np.isfinite(values) | (below if below[-1] else above)
+    diverged = not np.isfinite(values[-1]) or (blown_up[-1] and growing)
+    return max(int(np.argmax(blown_up)), 1) if diverged else len(values)
 
 
 def styled_run(label: str, run: Trajectory, style: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     """The number of rows to draw, and their line's style."""
-    rows = tame_rows(run)
+    rows = rows_before_divergence(run)
     if rows < len(run.value):
         return rows, style | {"label": f"{label} (diverged)", "linestyle": "--"}
     return rows, style | {"label": label}

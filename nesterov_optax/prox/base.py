@@ -186,6 +186,12 @@ class HasProx(NamedTuple):
     """Marks a state whose method has a prox. It holds nothing."""
 
 
+def announce(prox: Prox | None, point: Tree, extra_args: dict[str, Any]) -> None:
+    """Tells `trajectory`, through any wrappers, that `prox` acts on the leaves of `point`."""
+    if prox is not None and "on_prox" in extra_args:
+        extra_args["on_prox"](prox, point)
+
+
 def checked(prox: Any, name: str = "`prox`") -> Prox | None:
     """Returns `prox` if it is an operator or None."""
     if prox is None or isinstance(prox, Prox):

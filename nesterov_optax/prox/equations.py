@@ -9,6 +9,7 @@ from jax.scipy.linalg import qr, solve_triangular
 from jax.typing import ArrayLike
 
 from nesterov_optax._core.hyperparameters import Range, is_traced, numbers
+from nesterov_optax._core.tracing import enable_x64
 from nesterov_optax._core.trees import Tree, epsilon, working_dtype
 from nesterov_optax.prox.base import Prox, joined, product, refuse_complex, split_like
 
@@ -59,7 +60,7 @@ def affine(matrix: ArrayLike, target: ArrayLike) -> Prox:
 
 def _on_host(function: Any, *arrays: Any) -> Any:
     """Computes now and in float64, whatever is being traced and in whichever precision."""
-    with jax.enable_x64(), jax.ensure_compile_time_eval():
+    with enable_x64(), jax.ensure_compile_time_eval():
         return jax.device_get(function(*(np.asarray(x, np.float64) for x in arrays)))
 
 

@@ -153,12 +153,14 @@ def accelerate(
 
         # Since d = b⁺ − μb, the outer step is a ← (a + ημb) − η(1 + μ)b⁺. In that order each
         # stage overwrites one vector, and XLA needs no temporary for d.
-        lent, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
+        advanced, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
 
         def gather(stored: Tree) -> Tree:
             # Evaluated afresh: handing the inner step in would write it to memory at every call.
             moved, velocity = widen(inner_step(gradients)[0]), widen(stored)
-            drift = combine((1, lent), (-1, widen(here)), (-rate * decay, velocity), (-1, moved))
+            drift = combine(
+                (1, advanced), (-1, widen(here)), (-rate * decay, velocity), (-1, moved)
+            )
             if missed is not None:  # its point belongs to an earlier period
                 drift = jax.tree.map(lambda leaf: jnp.where(missed, 0, leaf), drift)
             if axis_name is not None:
@@ -167,7 +169,7 @@ def accelerate(
 
         velocity, gathered = run_if(ends, gather, old)
         anchor, _ = run_if(
-            ends, lambda a: combine((1, a), (-rate * (1 + next_decay), widen(velocity))), lent
+            ends, lambda a: combine((1, a), (-rate * (1 + next_decay), widen(velocity))), advanced
         )
         step, stepped_state = inner_step(after(gathered, gradients))
 

@@ -27,7 +27,7 @@ from nesterov_optax._core.trees import (
 )
 from nesterov_optax._core.vectors import combine
 from nesterov_optax.points import Request
-from nesterov_optax.prox.base import HasProx, Prox
+from nesterov_optax.prox.base import HasProx, Prox, announce
 
 
 class UnitState(NamedTuple):
@@ -79,6 +79,7 @@ def with_prox(
         updates: Tree, state: ProximalState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ProximalState]:
         check_state(state, ProximalState)
+        announce(prox, state.prox_iterate, extra_args)
         gradients = checked_gradients(updates, state.prox_iterate)
         params = checked_params(params, gradients, "A method with a `prox`")
         here, wide = (optax.tree.cast_like(x, state.prox_iterate) for x in (params, gradients))

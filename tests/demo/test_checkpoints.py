@@ -1,8 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
-import time
 
 import chex
 import jax
@@ -10,7 +7,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 # The flags of the run in tests/stored/train, which was stopped after 10 of its 20 steps.
 SMALL = ["--model", "cnn", "--optimizer", "accelerated_adamw", "--period", "3", "--hidden", "4"]
@@ -26,26 +23,45 @@ def stored(tmp_path):
     return shutil.copytree(ROOT / "tests" / "stored" / "train", tmp_path / "run")
 
 
-def test_a_run_killed_at_any_moment_ends_bitwise_equal(tmp_path):
-    def train(folder, kill_at=None):
-        flags = [*SMALL, "--steps", "100", "--checkpoint", folder]
-        command = [sys.executable, "-m", "nesterov_optax", "train", *flags]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as process:
-            while kill_at and not any(folder.glob(kill_at)):
-                assert process.poll() is None
-                time.sleep(0.001)
-            if kill_at:
-                process.kill()
-            return process.stdout.read()
+# Sends itself a signal as it is about to call a function for the second time.
+SIGNALLED = """
+import itertools, os, pathlib, signal, sys, time
+import orbax.checkpoint
+from nesterov_optax.demo.cli import main
 
-    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
-    # While a checkpoint is being written, and then as its predecessor is about to be removed.
-    assert train(broken, kill_at="step_[3-5]0.*tmp*") == train(broken, kill_at="step_[6-8]0") == b""
-    assert train(broken) == train(unbroken) != b""
+name, function, *flags = sys.argv[1:]
+owner = {"rename": pathlib.Path, "save": orbax.checkpoint.Checkpointer}[function]
+original, calls = getattr(owner, function), itertools.count(1)
+
+def signalled(*arguments):
+    if next(calls) == 2:
+        os.kill(os.getpid(), getattr(signal, name))
+    return original(*arguments)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+setattr(owner, function, signalled)
+sys.exit(main(["train", *flags]))
+"""
+
+
+def test_a_run_killed_at_any_moment_ends_bitwise_equal(tmp_path):
+    def train(folder, signal="SIGCONT", before="save"):
+        flags = ["--optimizer", "averaged_adamw", "--steps", "200", "--checkpoint", folder]
+        return python("-c", SIGNALLED, signal, before, *flags)
+
+    broken, unbroken = tmp_path / "run[1]*", tmp_path / "unbroken"
+    # With a checkpoint written but not yet named, and then with its predecessor still there.
+    for left in ("step_*tmp*", "step_*[0-9]"):
+        assert train(broken, "SIGKILL", "rename").stdout == ""
+        assert any(broken.glob(left))
+    interrupted = train(broken, "SIGINT")
+    assert interrupted.returncode == 130
+    assert interrupted.stderr.endswith("error: interrupted\n")
+    assert "Traceback" not in interrupted.stderr
+    assert train(broken).stdout == train(unbroken).stdout != ""
+    broken = broken.rename(tmp_path / "broken")
     assert not any(broken.glob("*tmp*"))
-    assert sorted(path.name for path in unbroken.iterdir()) == ["run.json", "step_100"]
+    assert sorted(path.name for path in unbroken.iterdir()) == ["run.json", "step_200"]
     restore = ocp.PyTreeCheckpointer().restore
 
     def arrays(folder):
@@ -54,7 +70,7 @@ def test_a_run_killed_at_any_moment_ends_bitwise_equal(tmp_path):
             folder, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), layout)
         )
 
-    chex.assert_trees_all_equal(arrays(broken / "step_100"), arrays(unbroken / "step_100"))
+    chex.assert_trees_all_equal(arrays(broken / "step_200"), arrays(unbroken / "step_200"))
 
 
 def test_a_stored_run_resumes_on_eight_devices(command, stored):
@@ -76,6 +92,20 @@ def test_a_run_that_saved_nothing_leaves_its_folder_free(command, tmp_path):
     flags = ["train", "--steps", 5, "--checkpoint", tmp_path]
     assert command(*flags, "--learning-rate", 1e30)[0] == 1
     assert command(*flags)[0] == 0
+
+
+@pytest.mark.parametrize("is_truncated", [False, True])
+def test_one_damaged_byte_is_refused_in_one_line(command, tmp_path, is_truncated):
+    flags = ["train", "--steps", 5, "--checkpoint", tmp_path]
+    assert command(*flags)[0] == 0
+    largest, content = max(contents(tmp_path).items(), key=lambda item: len(item[1] or b""))
+    middle = len(content) // 2
+    rest = b"" if is_truncated else bytes([content[middle] ^ 1]) + content[middle + 1 :]
+    largest.write_bytes(content[:middle] + rest)
+    before = contents(tmp_path)
+    status, _, errors = command(*flags)
+    assert (status, errors.count("\n"), "has a damaged step_5" in errors) == (2, 1, True)
+    assert contents(tmp_path) == before
 
 
 def damage(folder):

@@ -45,7 +45,7 @@ def test_files_as_people_save_them(tmp_path, rename, pack):
 
 def test_wider_elements_are_big_endian(tmp_path):
     (tmp_path / "file").write_bytes(encoded(IMAGES.astype(">f4"), 0x0D))
-    np.testing.assert_array_equal(idx.read_idx(tmp_path / "file", axes=3), IMAGES)
+    np.testing.assert_array_equal(idx.read_idx(tmp_path / "file", 3), IMAGES)
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1e25, 1e200])
@@ -87,6 +87,27 @@ def test_two_data_sets_in_a_folder_are_ambiguous(tmp_path):
     assert data.load(tmp_path).classes == 3
     write(tmp_path, lambda name: "qmnist-" + name)
     with pytest.raises(UsageError, match="several data sets"):
+        data.load(tmp_path)
+
+
+def test_qmnists_labels_have_the_class_first(tmp_path):
+    table = np.c_[LABELS, np.arange(42).reshape(6, 7)].astype(">i4")
+    for split in ("train", "test"):
+        (tmp_path / f"qmnist-{split}-images-idx3-ubyte").write_bytes(encoded(IMAGES))
+        (tmp_path / f"qmnist-{split}-labels-idx2-int").write_bytes(encoded(table, 0x0C))
+    assert data.load(tmp_path).test.labels.tolist() == [0, 1, 2, 0, 1, 2]
+    (tmp_path / "qmnist-train-labels-idx1-ubyte").write_bytes(encoded(LABELS))  # it ships both
+    assert data.load(tmp_path).train.labels.tolist() == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(LABELS + 1, r"labels \[3, 8\] never occur"), (np.eye(8, dtype="u1")[LABELS], "one-hot")],
+)
+def test_test_labels_that_cannot_be_scored(tmp_path, labels, message):
+    write(tmp_path)
+    (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(encoded(labels))
+    with pytest.raises(UsageError, match=message):
         data.load(tmp_path)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from nesterov_optax.demo import data
 from nesterov_optax.demo.settings import OPTIMIZERS, Settings, make_schedule
@@ -54,6 +55,16 @@ def test_batch_statistics_are_those_of_the_iterate():
     np.testing.assert_allclose(variables["batch_stats"]["BatchNorm_0"]["var"], expected, rtol=2e-3)
     at_lookahead = trainer.statistics_at(trainer.state.params)["BatchNorm_0"]["var"]
     assert not np.allclose(at_lookahead, expected, rtol=1e-2)
+
+
+def test_the_picture_has_a_test_point_for_each_epoch_and_changes_no_result(
+    command, tmp_path, monkeypatch
+):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    drawn = command("train", "--epochs", 6, "--plot", tmp_path / "curves.png")[1]
+    assert drawn == command("train", "--epochs", 6)[1]
+    assert list(figures[0].axes[1].lines[0].get_xdata()) == [11, 22, 33, 44, 55, 66]
 
 
 def test_the_seed_decides_the_result(command):

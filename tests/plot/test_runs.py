@@ -97,3 +97,25 @@ def test_bad_input(ax):
         plot.convergence(three, smoothness=1, ax=ax)
     with pytest.raises(ValueError, match="is above a run's values"):
         plot.convergence(three, optimum=99, ax=ax)
+
+
+def test_a_method_keeps_its_colour_and_a_ravine_its_shape():
+    def fun(x):
+        return x[0] ** 2 + 9 * x[1] ** 2
+
+    run = nag.trajectory(nag.sgd(0.01), fun, np.array([10.0, 1.0]), steps=3)
+
+    def colours(ax):
+        return {line.get_label().split(",")[0].split("'")[0]: line.get_color() for line in ax.lines}
+
+    paths = plot.paths(fun, dict.fromkeys(["SGD", "mine", "heavy ball", "Nesterov"], run))
+    assert paths.get_aspect() == 1
+    expected = {label: c for label, c in colours(paths).items() if label[0] != "_"}
+    assert len(set(expected.values())) == 4
+    del expected["mine"]
+    for other in (
+        plot.convergence(dict.fromkeys(["Nesterov", "SGD", "heavy ball"], run)),
+        plot.learning_curves({label: [2.0, 1.0] for label in ["heavy ball", "Nesterov", "SGD"]}),
+        plot.stability(),
+    ):
+        assert expected.items() <= colours(other).items()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from nesterov_optax import prox
+from nesterov_optax._core.tracing import enable_x64
 from tests.problems import PENALTIES, STRUCTURED, custom
 
 seeds = st.integers(0, 2**32 - 1)
@@ -27,7 +28,7 @@ structured = pytest.mark.parametrize("draw", STRUCTURED, ids=lambda draw: draw._
 def test_optimality_condition(draw, seed, force, step):
     """p = prox_s(z) exactly when (z − p)/s is a subgradient of h at p."""
     operator, point, subgradient, value = draw(np.random.default_rng(seed), 1.0, force)
-    with jax.enable_x64():
+    with enable_x64():
         found = apply(operator, point + step * subgradient, step)
         assert_allclose(found, point, atol=1e-13 * (1 + step * force))
         assert_array_equal(found == 0, point == 0)
@@ -145,7 +146,7 @@ def test_no_feasible_point_does_better_on_a_complex_tree(operator, seed):
     def draw():
         return {"a": rng.normal(size=(4, 3, 2)) @ [1, 1j], "b": [rng.normal(size=(2, 3))]}
 
-    with jax.enable_x64():
+    with enable_x64():
         z = draw()
         p = apply(operator, z, 0.7)
         for distance in (1e-3, 1.0):

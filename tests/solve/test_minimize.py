@@ -13,6 +13,7 @@ from sklearn import datasets, linear_model, preprocessing
 
 import nesterov_optax as nag
 from nesterov_optax import Status, prox
+from nesterov_optax._core.tracing import enable_x64
 from tests.support import counting_compilations
 
 X, Y = map(preprocessing.scale, datasets.load_diabetes(return_X_y=True))
@@ -35,7 +36,7 @@ def assert_same_solution(found, expected, atol):
 )
 @pytest.mark.parametrize("atol", [1e-5, 1e-11])
 def test_lasso_and_elastic_net(method, atol):
-    with jax.enable_x64(atol < 1e-7):
+    with enable_x64(atol < 1e-7):
         for operator, peer in [
             (prox.l1(0.02), linear_model.Lasso(0.02, **EXACT)),
             (prox.elastic_net(0.03, 0.07), linear_model.ElasticNet(0.1, l1_ratio=0.3, **EXACT)),

@@ -1,6 +1,5 @@
 """The training methods against the literal recurrence, optax, PyTorch and Keras."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
+from nesterov_optax._core.tracing import enable_x64
 from tests.support import run
 
 STEPS = 8
@@ -55,7 +55,7 @@ def steps(optimizer, start, gradient, where=lambda state, params: params):
 @given(seed=seeds, setting=textbook_settings, momenta=momenta)
 def test_both_points_follow_the_literal_recurrence(factory, seed, setting, momenta):
     (convention, rates), (start, gradient) = setting, problem(seed)
-    with jax.enable_x64():
+    with enable_x64():
         optimizer = factory(listed(rates), listed(momenta), convention=convention)
         points = [
             (nag.eval_params(*step), nag.lookahead_params(*step))
@@ -67,7 +67,7 @@ def test_both_points_follow_the_literal_recurrence(factory, seed, setting, momen
 @pytest.mark.parametrize("factory", [nag.nesterov, nag.heavy_ball])
 @given(seed=seeds, rates=rates, momentum=st.floats(0, 0.99))
 def test_params_follow_optax_under_any_schedule(factory, seed, rates, momentum):
-    with jax.enable_x64():
+    with enable_x64():
         ours = steps(factory(listed(rates), momentum), *problem(seed))
         peer = optax.sgd(listed(rates), momentum, nesterov=factory is nag.nesterov)
         for (_, params), (_, expected) in zip(ours, steps(peer, *problem(seed)), strict=True):

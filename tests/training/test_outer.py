@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
+from nesterov_optax._core.tracing import enable_x64
 from tests.support import run, stepper
 
 START = np.array([1.0, -2.0, 0.5])
@@ -42,7 +43,7 @@ def test_without_momentum_it_is_the_inner_optimizer(period, x64):
     momentum=st.floats(0, 0.95),
 )
 def test_it_follows_the_literal_recurrence(period, rates, momentum):
-    with jax.enable_x64():
+    with enable_x64():
         inner, gradient = optax.adam(0.1), jax.grad(loss)
         optimizer = nag.accelerate(
             inner, period=period, learning_rate=lambda k: jnp.array(rates)[k], momentum=momentum

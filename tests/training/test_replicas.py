@@ -25,8 +25,8 @@ def diloco(inner=INNER, **options):
 def history(optimizer, mapping, overflows, rolls_back=False):
     """Replica 1's gradient overflows at the steps in `overflows`."""
 
-    def step(params, state, target, poison):
-        gradient = params - target + poison
+    def step(params, state, target, overflow):
+        gradient = params - target + overflow
         updates, new_state = optimizer.update(gradient, state, params)
         stepped = params + updates, new_state
         if rolls_back:  # as flax's and jmp's examples of loss scaling do
@@ -41,8 +41,8 @@ def history(optimizer, mapping, overflows, rolls_back=False):
     params, step, found = np.ones((4, 2)), mapped(step), []
     state = mapped(optimizer.init)(params)
     for count in range(STEPS):
-        poison = np.array([0, np.inf if count in overflows else 0, 0, 0])
-        params, state = step(params, state, TARGETS, poison)
+        overflow = np.array([0, np.inf if count in overflows else 0, 0, 0])
+        params, state = step(params, state, TARGETS, overflow)
         found.append(np.asarray(params))
     return np.array(found), state
 
