@@ -1,4 +1,4 @@
-"""The bare methods and their peers: the work to close all but 10⁻⁸ of the starting gap.
+"""The convex methods and their peers: the work to close all but 10⁻⁸ of the starting gap.
 
 A gradient with its value counts 1, and a bare value ½. Each solver is then timed for exactly the
 steps that it needed, in one compiled loop with no stopping rule. `fista` and `pogm` step by 1/L,
@@ -88,7 +88,7 @@ def compare(title: str, problems: dict[str, Problem]) -> None:
     header = ["problem", *SOLVERS]
     print_table(f"{title}: evaluations", header, [*work_rows, means(work_ratios, "{:.2f}×".format)])
     print_table(
-        f"{title}: time over that of {ours}", header, [*time_rows, means(time_ratios, spread)]
+        f"{title}: time relative to {ours}", header, [*time_rows, means(time_ratios, spread)]
     )
 
 

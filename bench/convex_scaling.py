@@ -98,7 +98,7 @@ def scaling() -> None:
             rows.append(
                 [label, name, milliseconds, spread(large / small, 1), temporary_vectors(jobs)]
             )
-    header = ["prox", "solver", "ms a step at 10⁶", "time over that at 10⁵", "memory, in vectors"]
+    header = ["prox", "solver", "ms a step at 10⁶", "time relative to 10⁵", "memory, in vectors"]
     print_table("Ten times the size", header, rows)
 
 
@@ -121,7 +121,7 @@ def against_scikit_learn() -> None:
         "`auto_fista`": compiled_run(
             auto_fista, problem, work_needed(auto_fista, problem, target)[0]
         ),
-        "`minimize`, to its own stop": problem.minimizer(),
+        "`minimize`, with its stopping rule": problem.minimizer(),
         "scikit-learn": functools.partial(fit, low, False),
         "scikit-learn, precompute=True": functools.partial(fit, low, True),
     }

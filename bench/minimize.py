@@ -1,8 +1,8 @@
-"""`minimize` to its own stop, in float64, beside peers that are told when to stop.
+"""`minimize` with its stopping rule, in float64, beside peers that are told when to stop.
 
 A peer runs in one compiled loop for exactly the steps that it needs to match `minimize`'s answer:
 in accuracy, which is the norm of the gradient or of the gradient mapping, and in value, within
-4 ulps. Its time is given over that of `minimize` under `jax.jit`.
+4 ulps. Its time is given relative to that of `minimize` under `jax.jit`.
 """
 
 import collections

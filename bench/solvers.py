@@ -67,7 +67,7 @@ def restarted_fista(fun: Callable[..., Any], problem: Problem) -> Solver:
             )
             return rate, new, (excess <= allowed) | (rate == 0)
 
-        # A step that no longer moves passes any test, so it must not grow without end.
+        # A step that no longer moves passes any test, so it must stay bounded.
         first = (jnp.minimum(rate * GROWTH, 1e30) / SHRINKAGE, y, False)
         rate, new, _ = jax.lax.while_loop(lambda trial: ~trial[2], attempt, first)
         t = jnp.where(jnp.vdot(y - new, new - x) > 0, 1.0, t)

@@ -11,12 +11,12 @@ import optax
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import combine, dot, dots, ratio, root, safe_range
-from nesterov_optax.convex import _line_search, _safeguard, _step_size, method
-from nesterov_optax.convex._auto_state import AutoFistaState, start
-from nesterov_optax.convex._line_search import Parabola, Secant, Trial, Verdict
+from nesterov_optax.convex import line_search, method, safeguard, step_size
+from nesterov_optax.convex.auto_state import AutoFistaState, start
+from nesterov_optax.convex.line_search import Decision, Parabola, Secant, Trial
 from nesterov_optax.prox import Prox
 
-_MAX_FAILURES = 3  # the anchor, then the refuge twice: no other point is left to try
+_MAX_FAILURES = 3  # the anchor, then the fallback twice: no other point is left to try
 
 
 def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtraArgs:
@@ -25,7 +25,7 @@ def auto_fista(*, prox: Prox | None = None) -> optax.GradientTransformationExtra
     From an anchor a with gradient ĝ it moved by d to y, where it is given g. With Δg = g − ĝ:
 
         1. line search    τ: the minimum along d, by the secant
-        2. verdict        accept the move, retry it at another length, or restart
+        2. acceptance     accept the move, retry it at another length, or restart
         3. step size      s grows if τ is large, and shrinks if it is small
         4. anchor         a⁺ = a + τd,  ĝ⁺ = ĝ + τΔg
         5. plain step     x⁺ = prox_s(a⁺ − sĝ⁺)
@@ -70,43 +70,43 @@ def _step(
 ) -> tuple[Tree, AutoFistaState]:
     """The steps of `auto_fista`'s docstring. Each replaces the fields that it decides."""
     # 1. Line search
-    trial = _line_search.checked_trial(y, gradient, value, state)
-    secant = _line_search.secant_of(trial, state)
-    parabola = _line_search.fit_parabola(trial, secant, state)
-    # 2. Verdict
-    verdict = _line_search.judge(trial, secant, parabola, state)
+    trial = line_search.checked_trial(y, gradient, value, state)
+    secant = line_search.secant_of(trial, state)
+    parabola = line_search.fit_parabola(trial, secant, state)
+    # 2. Acceptance
+    decision = line_search.judge(trial, secant, parabola, state)
     # 3. Step size
-    growth = _step_size.growth(trial, secant, parabola, verdict, state)
-    state = _step_size.adapt(state, trial, growth)
+    growth = step_size.growth(trial, secant, parabola, decision, state)
+    state = step_size.adapt(state, trial, growth)
     # 4. Anchor
-    state, may_accelerate, strayed = _consult_safeguard(state, trial, secant, verdict)
+    state, may_accelerate, strayed = _consult_safeguard(state, trial, secant, decision)
     accelerated = may_accelerate & ~parabola.misfit
-    state = _advance_anchor(state, trial, secant, parabola, verdict, accelerated)
-    state = _recover(state, trial, verdict, accelerated, strayed)
+    state = _advance_anchor(state, trial, secant, parabola, decision, accelerated)
+    state = _recover(state, trial, decision, accelerated, strayed)
     # 5. Plain step
     plain = _plain_step(proximal, state)
     # A longer retry is a guess, and no better an answer until it has been tried.
-    untried = verdict.retried & (growth > 1)
+    untried = decision.retried & (growth > 1)
     state = state._replace(iterate=optax.tree.where(untried, state.iterate, plain.point))
     # 6. Momentum
     momentum = jnp.where(accelerated, _hestenes_stiefel(plain, secant, state.move_length), 0)
-    inertia = _momentum_term(momentum, growth, plain, secant, verdict, state.move_length)
+    inertia = _momentum_term(momentum, growth, plain, secant, decision, state.move_length)
     # 7. Move
     return _nan_if_failed(*_move(proximal, plain, inertia, state))
 
 
 def _consult_safeguard(
-    state: AutoFistaState, trial: Trial, secant: Secant, verdict: Verdict
+    state: AutoFistaState, trial: Trial, secant: Secant, decision: Decision
 ) -> tuple[AutoFistaState, jax.Array, jax.Array]:
-    """Also returns whether τ and the momentum may be used, and whether to go to the refuge."""
-    kept_move = verdict.accepted & state.probing & secant.moved
-    full_step = kept_move & (secant.line_minimum <= _line_search.TOO_SHORT)
+    """Also returns whether τ and the momentum may be used, and whether to fall back."""
+    kept_move = decision.accepted & state.probing & secant.moved
+    full_step = kept_move & (secant.line_minimum <= line_search.TOO_SHORT)
     residual = jnp.where(kept_move, secant.residual, jnp.inf)
-    safeguard, strayed = _safeguard.observe(
-        state.safeguard, trial.point, trial.size, residual, verdict.accepted, full_step
+    guard, strayed = safeguard.observe(
+        state.safeguard, trial.point, trial.size, residual, decision.accepted, full_step
     )
-    may_accelerate = full_step & ~state.safeguard.active & ~safeguard.active
-    return state._replace(safeguard=safeguard), may_accelerate, strayed
+    may_accelerate = full_step & ~state.safeguard.active & ~guard.active
+    return state._replace(safeguard=guard), may_accelerate, strayed
 
 
 def _advance_anchor(
@@ -114,7 +114,7 @@ def _advance_anchor(
     trial: Trial,
     secant: Secant,
     parabola: Parabola,
-    verdict: Verdict,
+    decision: Decision,
     accelerated: jax.Array,
 ) -> AutoFistaState:
     """After an accepted move, a⁺ = a + τd and ĝ⁺ = ĝ + τΔg. Unless `accelerated`, a⁺ = y."""
@@ -130,26 +130,26 @@ def _advance_anchor(
         "ceiling": jnp.maximum(ceiling, jnp.minimum(parabola.value, value)),
     }
     unchanged = {name: getattr(state, name) for name in advanced}
-    return state._replace(**optax.tree.where(verdict.accepted, advanced, unchanged))
+    return state._replace(**optax.tree.where(decision.accepted, advanced, unchanged))
 
 
 def _recover(
     state: AutoFistaState,
     trial: Trial,
-    verdict: Verdict,
+    decision: Decision,
     accelerated: jax.Array,
     strayed: jax.Array,
 ) -> AutoFistaState:
-    """After a rejected move, measures an interpolated anchor. If that fails, goes to the refuge."""
+    """After a rejected move, evaluates an interpolated anchor. If that fails, falls back."""
     failed = ~trial.usable & ~state.probing
-    to_refuge = failed | strayed
-    probing = ~to_refuge & (verdict.accepted | verdict.retried | state.anchor_is_measured)
-    measured = jnp.where(verdict.accepted, ~accelerated, state.anchor_is_measured)
+    to_fallback = failed | strayed
+    probing = ~to_fallback & (decision.accepted | decision.retried | state.anchor_is_measured)
+    measured = jnp.where(decision.accepted, ~accelerated, state.anchor_is_measured)
     return state._replace(
-        anchor=optax.tree.where(to_refuge, state.safeguard.refuge, state.anchor),
+        anchor=optax.tree.where(to_fallback, state.safeguard.refuge, state.anchor),
         anchor_is_measured=probing & measured,
         probing=probing,
-        retries=jnp.where(verdict.accepted, 0, state.retries + verdict.retried.astype(jnp.int32)),
+        retries=jnp.where(decision.accepted, 0, state.retries + decision.retried.astype(jnp.int32)),
         failures=jnp.where(failed, state.failures + 1, 0),
     )
 
@@ -181,13 +181,13 @@ def _momentum_term(
     growth: jax.Array,
     plain: _PlainStep,
     secant: Secant,
-    verdict: Verdict,
+    decision: Decision,
     unit: jax.Array,
 ) -> Tree:
     """βd. A retry only rescales d by `growth`, so its term takes the plain step back out."""
     return combine(
-        (jnp.where(verdict.retried, growth, momentum), secant.move),
-        (jnp.where(verdict.retried, -unit, 0), plain.move),
+        (jnp.where(decision.retried, growth, momentum), secant.move),
+        (jnp.where(decision.retried, -unit, 0), plain.move),
     )
 
 

@@ -81,7 +81,7 @@ class ConvexMethod(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
 
 def transformation(state_type: type, prox: Prox | None, rule: Rule) -> ConvexMethod:
-    """Wraps `rule`, whose state is a `state_type`, in optax's interface and our checks."""
+    """Wraps `rule`, whose state is a `state_type`, in optax's interface and the input checks."""
     checked(prox)
 
     def proximal(params: Tree, step: Scalar) -> Tree:

@@ -18,7 +18,7 @@ from nesterov_optax.solve.state import Task
 from nesterov_optax.solve.terms import traced_terms
 
 _BUDGET = 10_000
-_BUDGET_WITH_TERMS = 500_000  # a few dozen rounds, of which the last are ill-conditioned
+_BUDGET_WITH_TERMS = 500_000  # a few dozen outer iterations, of which the last are ill-conditioned
 _LARGEST_BUDGET = 2**28  # which leaves room in an int32 for the count of evaluations
 _METHOD_HELP = (
     "`method` must be `auto_fista`, `fista` or `pogm`, waiting to be called with `prox=`, as in"
@@ -53,8 +53,8 @@ def task_of(
     rule = _rule_of(method, checked(prox))
     if terms and rule.fixed_rate:
         raise ValueError(
-            "A `method` with a fixed rate cannot solve `terms`, whose curvature grows from round to"
-            " round. Leave `method` out."
+            "A `method` with a fixed step size cannot solve `terms`, whose curvature grows with"
+            " each outer iteration. Leave `method` out."
         )
     if tol is not None:
         tol = number("tol", tol, NONNEGATIVE)

@@ -12,13 +12,13 @@ import numpy as np
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.trees import Tree
-from nesterov_optax.solve.progress import ProgressBar, over_lanes
+from nesterov_optax.solve.progress import ProgressBar, over_batch
 from nesterov_optax.solve.sweep import Sweep
 from nesterov_optax.solve.vector import Vector
 
 _NO_PAUSE = np.iinfo(np.int32).max
 _SECONDS = 0.2  # between pauses, at which Python can take a Ctrl-C
-_FIRST_ALLOWANCE = 32  # evaluations, before their cost is known
+_FIRST_INTERVAL = 32  # evaluations, before their cost is known
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _compiled(function: Callable[..., Any], outermost: bool) -> Any:
 
 
 class _Pause(NamedTuple):
-    """Over all lanes of a `vmap`, so that it is concrete wherever `jit` is not in use."""
+    """Over the whole batch of a `vmap`, so that it is concrete wherever `jit` is not in use."""
 
     running: jax.Array
     doubtful: jax.Array
@@ -54,15 +54,15 @@ class _Programs:
     def __init__(self, kind: Any, progress: bool, outermost: bool) -> None:
         names = ("path", "strength") if kind is Sweep else ("minimize", "step")
         report = ProgressBar(*names).report if progress else None
-        self.allowance: float = _FIRST_ALLOWANCE  # the evaluations between pauses
+        self.interval: float = _FIRST_INTERVAL  # the evaluations between pauses
 
         def start(job: Any, params: Tree) -> Any:
             return kind.start(*jax.lax.stop_gradient((job, params)))
 
-        def advance(job: Any, state: Any, allowance: jax.Array) -> tuple[Any, _Pause]:
-            until = state.evaluations + jnp.minimum(allowance, _NO_PAUSE - state.evaluations)
+        def advance(job: Any, state: Any, interval: jax.Array) -> tuple[Any, _Pause]:
+            until = state.evaluations + jnp.minimum(interval, _NO_PAUSE - state.evaluations)
             state = state.advanced(jax.lax.stop_gradient(job), until, report)
-            return state, _Pause(*over_lanes(state.running, state.is_doubtful))
+            return state, _Pause(*over_batch(state.running, state.is_doubtful))
 
         def examine(job: Any, state: Any) -> Any:
             return state.examined(jax.lax.stop_gradient(job))
@@ -81,7 +81,7 @@ def _programs(kind: Any, structure: Any, progress: bool, outermost: bool) -> _Pr
 
 
 def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
-    """Runs a `Task` as a `Single` or a `Plan` as a `Sweep`. Also marks entries that run away."""
+    """Runs a `Task` as a `Single` or a `Plan` as a `Sweep`. Also marks diverging entries."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
     leaves, structure = jax.tree.flatten((job, params))
     programs = _programs(kind, structure, progress, not staged and not any(map(is_traced, leaves)))
@@ -89,14 +89,14 @@ def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vecto
     while True:
         started = time.perf_counter()
         state, pause = programs.advance(
-            job, state, np.int32(_NO_PAUSE if staged else programs.allowance)
+            job, state, np.int32(_NO_PAUSE if staged else programs.interval)
         )
         if staged or not pause.running:
             break
         # Processes that share a solve must pause together, so they cannot go by their clocks.
         if jax.process_count() == 1:
-            allowance = programs.allowance * min(_SECONDS / (time.perf_counter() - started), 32)
-            programs.allowance = np.clip(allowance, _FIRST_ALLOWANCE / 8, _NO_PAUSE // 2)
+            interval = programs.interval * min(_SECONDS / (time.perf_counter() - started), 32)
+            programs.interval = np.clip(interval, _FIRST_INTERVAL / 8, _NO_PAUSE // 2)
     if staged or pause.doubtful:
         state = programs.examine(job, state)
     return programs.finish(job, state)  # type: ignore[no-any-return]

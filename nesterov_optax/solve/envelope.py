@@ -1,6 +1,6 @@
 """Nesterov's smoothing of a term, shifted by its multiplier: the augmented Lagrangian.
 
-Each term is measured in v = A(x)/scale. With y its multiplier and μ its width,
+Each term is measured in v = A(x)/scale. With multiplier y and smoothing parameter (width) μ,
 
     z = prox_μh(v + μy),    y⁺ = y + (v − z)/μ,    envelope = h(z) + ⟨y, v − z⟩ + ‖v − z‖²/(2μ).
 
@@ -118,14 +118,14 @@ class Augmented:
     objective: Program
     terms: tuple[Term, ...]
     smoothings: tuple[Smoothing, ...]
-    stiffest: bool = dataclasses.field(default=False, metadata={"static": True})
+    most_curved: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, params: Tree) -> tuple[jax.Array, Any]:
         value, aux = self.objective(params)
         for term, smoothing in zip(self.terms, self.smoothings, strict=True):
             smoothed = Smoothed(term.operator, smoothing)
             v = smoothed.scaled(term.image(params))
-            part = dot(v, v) / (2 * smoothing.width) if self.stiffest else envelope(v, smoothed)
+            part = dot(v, v) / (2 * smoothing.width) if self.most_curved else envelope(v, smoothed)
             value += part.astype(value.dtype)
         return value, aux
 
@@ -147,9 +147,9 @@ def true_value(problem: Problem, terms: tuple[Term, ...], x: Vector) -> jax.Arra
     return sum(penalties, problem.smooth(x) + problem.penalty(x))
 
 
-def stiffest(problem: Problem) -> Problem:
+def most_curved(problem: Problem) -> Problem:
     """With each envelope as curved as it can be, since that changes from one step to the next."""
     objective: Any = problem.objective
     if isinstance(objective, Augmented):
-        objective = dataclasses.replace(objective, stiffest=True)
+        objective = dataclasses.replace(objective, most_curved=True)
     return dataclasses.replace(problem, objective=objective)

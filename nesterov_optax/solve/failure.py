@@ -18,7 +18,7 @@ from nesterov_optax.solve.vector import Vector, each
 _NAMED = 8  # entries or strengths in a message
 
 _ADVICE = {
-    Status.MAX_STEPS: "it spent `max_steps`. Raise that or `tol`",
+    Status.MAX_STEPS: "it reached `max_steps`. Raise that or `tol`",
     Status.NONFINITE: "the objective's value or gradient is not finite at the start.{missing} Check"
     " the data for NaN and the prox's numbers, and start inside the objective's domain",
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"
@@ -27,7 +27,7 @@ _ADVICE = {
     " saddle without curvature, or the objective may overflow or not be smooth (a term such as"
     " |x| belongs in `prox` or `terms`)",
     Status.NO_MINIMIZER: "the objective keeps falling, or levels out only by rounding, as {names}"
-    " without end. A logistic loss does so on separated data. Add a penalty, such as"
+    " to infinity. A logistic loss does so on separated data. Add a penalty, such as"
     " `prox.elastic_net(0.0, 1e-3)`, or a bound",
     Status.INFEASIBLE: "the problem is infeasible: no point meets all the constraints in `terms`"
     " and `prox`. The last point is about as near to them as any, and the largest `multipliers`"
@@ -53,16 +53,20 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + more
 
 
-def _raise_failure(result: Any, marks: Vector, layout: Layout, missing: str, hint: str) -> None:
+def _raise_failure(result: Any, diverging: Vector, layout: Layout, missing: str, hint: str) -> None:
     """Raises for the first solve that failed. Leading axes are those of `vmap`."""
     failing = np.asarray(result.status) != Status.CONVERGED
     if not failing.any():
         return
     first = tuple(np.argwhere(failing)[0].tolist())
     status, is_path = Status(int(result.status[first])), isinstance(result, Path)
-    lane, lanes = (first[:-1], failing.any(-1)) if is_path else (first, failing)
-    which = f" in {lanes.sum()} of {lanes.size} lanes, first in {list(lane)}" if lane else ""
-    names = layout.marked_names(each(lambda block: np.asarray(block)[first], marks))
+    element, batch = (first[:-1], failing.any(-1)) if is_path else (first, failing)
+    which = (
+        f" in {batch.sum()} of {batch.size} batch elements, first in {list(element)}"
+        if element
+        else ""
+    )
+    names = layout.marked_names(each(lambda block: np.asarray(block)[first], diverging))
     advice = _ADVICE[status].format(
         names=_listed(names) + (" runs away" if len(names) == 1 else " run away"),
         missing=missing and f" {missing}",
@@ -71,10 +75,10 @@ def _raise_failure(result: Any, marks: Vector, layout: Layout, missing: str, hin
     if status == Status.NONFINITE:
         raise BadStartError(f"{caller} failed{which}: {advice}.", result)
     if is_path:
-        strengths = np.asarray(result.strengths)[lane]
+        strengths = np.asarray(result.strengths)[element]
         if np.isnan(strengths[first[-1]]):
             raise ValueError(_NO_LARGEST)
-        failed = [f"strengths[{i}] = {strengths[i]:.4g}" for i in np.flatnonzero(failing[lane])]
+        failed = [f"strengths[{i}] = {strengths[i]:.4g}" for i in np.flatnonzero(failing[element])]
         which += f" at {_listed(failed)}"
     raise ConvergenceError(
         f"{caller} did not converge{which} ({status.name} after {result.steps[first]} steps,"
@@ -84,7 +88,7 @@ def _raise_failure(result: Any, marks: Vector, layout: Layout, missing: str, hin
 
 
 def raising(
-    result: _Outcome, marks: Vector, layout: Layout, missing: Callable[[], str]
+    result: _Outcome, diverging: Vector, layout: Layout, missing: Callable[[], str]
 ) -> _Outcome:
     """Returns `result` if it converged. Otherwise raises, now or when the traced program runs."""
     kept = "The other answers are" if isinstance(result, Path) else "The last point is"
@@ -93,11 +97,13 @@ def raising(
             settled = jax.tree.map(
                 lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, result
             )
-            _raise_failure(settled, marks, layout, missing(), f"{kept} in this error's `result`.")
+            _raise_failure(
+                settled, diverging, layout, missing(), f"{kept} in this error's `result`."
+            )
         return result
 
     summary = result._replace(params=None, aux=None, multipliers=(), history=None)
-    leaves, structure = jax.tree.flatten(jax.lax.stop_gradient((summary, marks)))
+    leaves, structure = jax.tree.flatten(jax.lax.stop_gradient((summary, diverging)))
     passed = _check_p.bind(*leaves, check=_Converged(structure, layout))
     # Every output depends on the check, so that it cannot be removed as dead code.
     return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result)  # type: ignore[no-any-return]
@@ -108,9 +114,9 @@ class _Converged(NamedTuple):
     layout: Layout
 
     def __call__(self, *leaves: Any) -> None:
-        summary, marks = self.structure.unflatten(leaves)
+        summary, diverging = self.structure.unflatten(leaves)
         hint = "Pass `throw=False` to get the status and the last point instead."
-        _raise_failure(summary, marks, self.layout, "", hint)
+        _raise_failure(summary, diverging, self.layout, "", hint)
 
 
 def refusing_derivative(sound: jax.Array) -> jax.Array:
@@ -124,7 +130,7 @@ def _differentiable(sound: Any) -> None:
 
 
 # `jax.pure_callback` runs on one device, and when it raises there the others wait for it for ever.
-# This runs on every device. It also sees all lanes of a `vmap` at once.
+# This runs on every device. It also sees the whole batch of a `vmap` at once.
 _check_p = core.Primitive("minimize_check")
 
 
@@ -133,7 +139,7 @@ def _check(*leaves: Any, check: Callable[..., None]) -> Any:
     return np.ones((), bool)
 
 
-def _check_lanes(leaves: Any, axes: Any, **settings: Any) -> tuple[Any, None]:
+def _check_batch(leaves: Any, axes: Any, **settings: Any) -> tuple[Any, None]:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     in_front = (
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
@@ -164,5 +170,5 @@ def _lower_check(context: Any, *operands: Any, **settings: Any) -> Any:
 
 _check_p.def_impl(lambda *leaves, **settings: jnp.asarray(_check(*leaves, **settings)))
 _check_p.def_abstract_eval(lambda *leaves, **settings: jax.core.ShapedArray((), np.dtype(bool)))
-batching.primitive_batchers[_check_p] = _check_lanes
+batching.primitive_batchers[_check_p] = _check_batch
 mlir.register_lowering(_check_p, _lower_check, cacheable=False)

@@ -1,4 +1,4 @@
-"""Conjugate gradients that can pause, and that tell a soft direction from a flat one.
+"""Conjugate gradients that can pause, and that tell small curvature from none.
 
 The operator is symmetric and scaled, so that its rows have about length 1.
 """
@@ -30,11 +30,11 @@ class Outcome(enum.IntEnum):
 
 
 class Goal(NamedTuple):
-    """Stop when ‖r‖ ≤ `enough`, or when ‖r‖ ≤ `forcing` and ‖r‖ ≤ `softness`·‖solution‖."""
+    """Stop when ‖r‖ ≤ `enough`, or ‖r‖ ≤ `forcing` and ‖r‖ ≤ `min_curvature`·‖solution‖."""
 
     enough: Any
     forcing: Any = 0.0
-    softness: Any = 0.0
+    min_curvature: Any = 0.0
 
 
 class Krylov(NamedTuple):
@@ -49,8 +49,8 @@ class Krylov(NamedTuple):
     squared: jax.Array  # ‖residual‖²
     least_squared: jax.Array
     energy: jax.Array  # ⟨solution, A solution⟩
-    softest: jax.Array  # the Rayleigh quotient of `solution`
-    best_softest: jax.Array
+    least_curvature: jax.Array  # the Rayleigh quotient of `solution`
+    best_curvature: jax.Array
     curvature: jax.Array  # the Rayleigh quotient of the last direction that was tried
     remeasuring: jax.Array
     count: jax.Array  # type: ignore[assignment]
@@ -81,8 +81,8 @@ def start(target: Vector, basis: jax.Array | None = None) -> Krylov:
         squared=squared,
         least_squared=squared,
         energy=jnp.zeros_like(squared),
-        softest=unknown,
-        best_softest=unknown,
+        least_curvature=unknown,
+        best_curvature=unknown,
         curvature=unknown,
         remeasuring=jnp.zeros((), bool),
         count=count,
@@ -98,27 +98,29 @@ def advance(
 
     def iterate(k: Krylov) -> Krylov:
         image = apply(k.direction)
-        bend, length, pull = dots(
+        quadratic_form, length, overlap = dots(
             (k.direction, image), (k.direction, k.direction), (k.direction, k.residual)
         )
-        curvature = bend / length
+        curvature = quadratic_form / length
         flat = jnp.abs(curvature) <= flat_curvature(eps)
         flat |= k.remeasuring & (jnp.abs(curvature - k.curvature) > _AGREEMENT * jnp.abs(curvature))
         doubtful = ~flat & ~k.remeasuring & (jnp.abs(curvature) < _DOUBTFUL * product_eps)
         moving = ~flat & ~doubtful & (curvature > 0) & (curvature < jnp.inf)
 
-        step = jnp.where(moving, pull / bend, 0)
+        step = jnp.where(moving, overlap / quadratic_form, 0)
         solution = k.solution + k.direction * step
         # A direction's length does not matter, so a doubtful one is tried again at another.
         residual, basis = _orthogonalized(k, choose(moving, k.residual - image * step, k.residual))
         residual = choose(moving, residual, k.residual)
         squared, size = dots((residual, residual), (solution, solution))
-        kept = jnp.where(moving, squared / pull, 0.7)
+        kept = jnp.where(moving, squared / overlap, 0.7)
         direction = k.direction * kept + choose(moving, residual, residual.filled(0))
 
-        energy = k.energy + step * pull
-        softest, better = ratio(energy, size, jnp.inf), squared < k.least_squared
-        solved = (squared <= enough) | (squared <= jnp.minimum(forcing, goal.softness**2 * size))
+        energy = k.energy + step * overlap
+        least_curvature, better = ratio(energy, size, jnp.inf), squared < k.least_squared
+        solved = (squared <= enough) | (
+            squared <= jnp.minimum(forcing, goal.min_curvature**2 * size)
+        )
         outcome = first_that_holds(
             (~jnp.isfinite(curvature), int(Outcome.BROKEN)),
             (flat, int(Outcome.FLAT)),
@@ -136,8 +138,8 @@ def advance(
             squared=squared,
             least_squared=jnp.where(better, squared, k.least_squared),
             energy=energy,
-            softest=softest,
-            best_softest=jnp.where(better, softest, k.best_softest),
+            least_curvature=least_curvature,
+            best_curvature=jnp.where(better, least_curvature, k.best_curvature),
             curvature=curvature,
             remeasuring=doubtful,
             count=k.count + 1,

@@ -66,11 +66,11 @@ class Layout:
 
         return self.structure.unflatten(map(leaf, self.shapes, self.dtypes, self.apart))
 
-    def marked_names(self, marks: Vector) -> list[str]:
-        """How a message refers to the entries that are true in `marks`, which is on the host."""
+    def marked_names(self, diverging: Vector) -> list[str]:
+        """How a message names the entries that are true in `diverging`, which is on the host."""
         examples = self.structure.unflatten(range(len(self.shapes)))
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(examples)]
-        blocks, joined, names = iter(marks.blocks), np.ravel(marks.blocks[-1]), []
+        blocks, joined, names = iter(diverging.blocks), np.ravel(diverging.blocks[-1]), []
         for path, shape, dtype, apart in zip(
             paths, self.shapes, self.dtypes, self.apart, strict=True
         ):

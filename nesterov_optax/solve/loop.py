@@ -29,7 +29,7 @@ from nesterov_optax.solve.state import (
     Probe,
     Progress,
     Run,
-    Stretch,
+    Stage,
     Task,
     Trial,
     repeat,
@@ -43,70 +43,70 @@ def start(task: Task, x: Vector, scale: Scale | None = None, log: Log | None = N
     problem = task.problem
     scale = scaling.unscaled(problem, x) if scale is None else scale
     x = problem.prox(x, 0.0, scale.d)
-    zero, endless = (jnp.full((), value, problem.layout.dtype) for value in (0, jnp.inf))
+    zero, infinity = (jnp.full((), value, problem.layout.dtype) for value in (0, jnp.inf))
     count, no, nothing = jnp.zeros((), jnp.int32), jnp.zeros((), bool), x.filled(0)
-    point = Point(x, endless, endless, nothing)
+    point = Point(x, infinity, infinity, nothing)
     return Run(
         phase=select(otherwise=Phase.EVALUATE),
-        then=select(otherwise=Phase.WEIGH),
+        then=select(otherwise=Phase.ACCEPT_STAGE),
         status=select(otherwise=RUNNING),
         steps=count,
         evaluations=count,
         start=x,
-        start_value=endless,
+        start_value=infinity,
         point=point,
-        face=nothing,
+        h_subgradient=nothing,
         scale=scale,
         size=zero,
-        residual=endless,
+        residual=infinity,
         free=x.filled(False, bool),
         concave=no,
-        stretch=Stretch(
+        stage=Stage(
             x,
             task.rule.start(x, None),
             x,
-            endless,
+            infinity,
             no,
-            count + acceleration.FIRST_STRETCH,
+            count + acceleration.FIRST_STAGE,
             count,
-            endless if task.terms else None,
+            infinity if task.terms else None,
         ),
-        line=Line(x, nothing, nothing, nothing, nothing, endless, zero, count, zero),
+        line=Line(x, nothing, nothing, nothing, nothing, infinity, zero, count, zero),
         bracket=Bracket(*[End(zero, zero, zero)] * 3) if task.terms else None,
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(
-            **dict.fromkeys(("distance", "gain", "unmet", "softest"), endless),
-            **dict.fromkeys(("size", "pull", "forcing", "noise", "travelled"), zero),
+            **dict.fromkeys(("distance", "gain", "cg_residual", "least_curvature"), infinity),
+            **dict.fromkeys(("size", "gradient_norm", "forcing", "noise", "travelled"), zero),
             **dict.fromkeys(("samples", "polished"), count),
-            **dict.fromkeys(("drowned", "small", "holds", "wavered", "final"), no),
+            **dict.fromkeys(
+                ("below_rounding", "small", "same_active_set", "active_set_changed", "final"), no
+            ),
             **dict.fromkeys(("erratic", "descended", "cut_short"), no),
-            restless=x.filled(False, bool),
+            unconverged=x.filled(False, bool),
         ),
-        probe=Probe(no, no, nothing, endless, no, no),
+        probe=Probe(no, no, nothing, infinity, no, no),
         sides=verification.unseen(zero.dtype),
-        progress=Progress(endless, endless, no, count, count, count),
+        progress=Progress(infinity, infinity, no, count, count, count),
         log=log,
     )
 
 
 def _rescale(task: Task, run: Run) -> Run:
     scale, changed, spent = scaling.equilibrate(
-        envelope.stiffest(task.problem), run.point, run.scale, first=run.evaluations == 1
+        envelope.most_curved(task.problem), run.point, run.scale, first=run.evaluations == 1
     )
     last = run.correction
     return run._replace(
         phase=select(otherwise=Phase.PREPARE),
-        face=run.face * (scale.d / run.scale.d),
+        h_subgradient=run.h_subgradient * (scale.d / run.scale.d),
         scale=scale,
         evaluations=run.evaluations + spent,
-        stretch=run.stretch._replace(
-            stale=run.stretch.stale | (changed & (not task.rule.fixed_rate))
-        ),
+        stage=run.stage._replace(stale=run.stage.stale | (changed & (not task.rule.fixed_rate))),
         correction=last._replace(
             travelled=jnp.zeros_like(last.travelled),
-            softest=jnp.where(changed, jnp.inf, last.softest),
-            unmet=jnp.where(changed, jnp.inf, last.unmet),
+            least_curvature=jnp.where(changed, jnp.inf, last.least_curvature),
+            cg_residual=jnp.where(changed, jnp.inf, last.cg_residual),
         ),
         probe=run.probe._replace(curvature=jnp.where(changed, jnp.inf, run.probe.curvature)),
     )
@@ -128,13 +128,15 @@ def _logged(phase: Callable[[Task, Run], Run]) -> Callable[[Task, Run], Run]:
 def advance(task: Task, run: Run, until: jax.Array, report: Callable[[Run], None]) -> Run:
     """Runs until the solve is done, or has spent `until` evaluations. A pause changes nothing."""
     phases: dict[Phase, Callable[[Task, Run], Run]] = {
-        Phase.NEXT_ROUND: acceleration.next_round if task.aim is None else subproblem.next_round,
+        Phase.NEXT_ROUND: acceleration.next_round if task.inner is None else subproblem.next_round,
         Phase.RESTART: acceleration.restart,
         Phase.ACCELERATE: functools.partial(acceleration.accelerate, until=until),
-        Phase.SURVEY: verification.survey,
+        Phase.BEGIN_VERIFY: verification.begin_verify,
         Phase.EVALUATE: search.evaluate,
-        Phase.WEIGH: _logged(acceleration.weigh if task.aim is None else subproblem.weigh),
-        Phase.SEARCH: _logged(search.search if task.aim is None else subproblem.search),
+        Phase.ACCEPT_STAGE: _logged(
+            acceleration.accept_stage if task.inner is None else subproblem.accept_stage
+        ),
+        Phase.SEARCH: _logged(search.search if task.inner is None else subproblem.search),
         Phase.VERIFY: verification.verify,
         Phase.SCALE: _rescale,
         Phase.PREPARE: correction.prepare,

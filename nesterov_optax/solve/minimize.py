@@ -77,8 +77,10 @@ def minimize(
     params = call.checked_start(params)
     settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
     task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
-    result, marks = driver.solve(Single, task.replace(history=bool(history)), params, progress)
+    result, diverging = driver.solve(Single, task.replace(history=bool(history)), params, progress)
     if result.history is not None:
         result = result._replace(history=trimmed(result.history))
     missing = functools.partial(missing_values, fun, args)
-    return cast(Result, raising(result, marks, task.problem.layout, missing) if throw else result)
+    return cast(
+        Result, raising(result, diverging, task.problem.layout, missing) if throw else result
+    )

@@ -1,6 +1,6 @@
-"""The method of multipliers: rounds of smooth solves, each from the last answer.
+"""The method of multipliers: outer iterations ("rounds") of warm-started smooth solves.
 
-A round is a stretch of the method and, where that is affordable, Newton's corrections. The last
+A round is a stage of the method and, where that is affordable, Newton's corrections. The last
 round always has those, and the probe, so that its point is a minimizer in all units.
 """
 
@@ -13,7 +13,7 @@ import optax
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import combine, dot
-from nesterov_optax.solve import loop, optimality, pacing, scaling, smoothing
+from nesterov_optax.solve import continuation, loop, optimality, scaling, smoothing
 from nesterov_optax.solve.envelope import Smoothing, augmented
 from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.result import RUNNING, History, Status
@@ -23,7 +23,7 @@ from nesterov_optax.solve.vector import Vector, choose
 
 _TOLERANCE = (1e-7, 80)  # by default, and in eps, which is 10⁻⁵ in float32
 _RECORD = 0.8  # of the least error so far
-_PATIENCE = 100  # rounds without a record, beyond twice those that led to the last one
+_PATIENCE = 100  # rounds without a new least error, beyond twice those that led to the last one
 _DOUBLING = 10  # such rounds, for each doubling of the default tolerance
 _NOISE = 4  # eps: what rounding may add to a difference of values
 
@@ -32,7 +32,7 @@ class Rounds(NamedTuple):
     first: smoothing.First
     smoothings: tuple[Smoothing, ...]
     multipliers: tuple[Tree, ...]  # those of `smoothings`, before their momentum
-    pace: pacing.Pace
+    schedule: continuation.Schedule
     violations: jax.Array  # of each term, in the last round
     residual: jax.Array
     count: jax.Array  # type: ignore[assignment]
@@ -46,7 +46,7 @@ class Rounds(NamedTuple):
 
 def round_of(task: Task, rounds: Rounds) -> Task:
     problem = augmented(task.problem, task.terms, rounds.smoothings)
-    return Task(problem, task.rule, None, task.max_steps, (), rounds.pace.aim)
+    return Task(problem, task.rule, None, task.max_steps, (), rounds.schedule.inner)
 
 
 def start(task: Task, x: Vector, log: Log | None) -> Rounds:
@@ -64,18 +64,18 @@ def resumed(rounds: Rounds, smoothings: tuple[Smoothing, ...]) -> Rounds:
 
 
 def _from(first: smoothing.First, smoothings: tuple[Smoothing, ...], log: Log | None) -> Rounds:
-    zero, endless = jnp.zeros((), jnp.int32), jnp.full_like(first.energy, jnp.inf)
+    zero, infinity = jnp.zeros((), jnp.int32), jnp.full_like(first.expected_decrease, jnp.inf)
     return Rounds(
         first=first,
         smoothings=smoothings,
         multipliers=tuple(s.multiplier for s in smoothings),
-        pace=pacing.first(first.units.size, first.energy),
-        violations=jnp.full(len(smoothings), endless),
-        residual=endless,
+        schedule=continuation.first(first.units.size, first.expected_decrease),
+        violations=jnp.full(len(smoothings), infinity),
+        residual=infinity,
         count=zero,
-        record=endless,
+        record=infinity,
         recorded=zero,
-        value=endless,
+        value=infinity,
         evaluations=zero,
         status=select(otherwise=RUNNING),
         log=log,
@@ -106,50 +106,56 @@ def advance(
 def whole(run: Run, rounds: Rounds) -> Run:
     """The last round's run, as if it had come all the way from the start."""
     first = rounds.first
-    faded = first.curved & (run.scale.faded | (run.scale.own > first.units * scaling.FADED))
+    flattened = first.curved & (
+        run.scale.flattened | (run.scale.own > first.units * scaling.FLATTENED)
+    )
     return run._replace(
         status=rounds.status,
         start=first.start,
         start_value=first.value,
-        scale=run.scale._replace(faded=faded),
-        # A round does not look to both sides, so a faded entry has not been seen in a bowl.
-        sides=run.sides._replace(parabolic=run.sides.parabolic & ~faded.any()),
-        correction=run.correction._replace(restless=run.correction.restless | faded),
+        scale=run.scale._replace(flattened=flattened),
+        # A round skips the verification, so nothing shows a flattened entry to be at a minimum.
+        sides=run.sides._replace(parabolic=run.sides.parabolic & ~flattened.any()),
+        correction=run.correction._replace(unconverged=run.correction.unconverged | flattened),
     )
 
 
 def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     """Judges the round that has ended, and sets up another if there is need."""
-    problem, x, aim = task.problem, run.point.x, rounds.pace.aim
+    problem, x, inner = task.problem, run.point.x, rounds.schedule.inner
     tol = _tolerance(task, rounds)
     found = optimality.of(problem, task.terms, rounds.smoothings, x, rounds.first)
     last = _summary(task, run, rounds, found, tol)
     residual = jnp.max(found.residuals)
-    error = jnp.maximum(residual, relative(last.left, found.yardstick))
+    error = jnp.maximum(residual, relative(last.left, found.error_scale))
     record = error < _RECORD * rounds.record
     # A gap may be small while x is still on its way, so a clearly lower value counts too.
-    lower = found.value < rounds.value - jnp.maximum(tol, rounds.record / 4) * found.yardstick
+    lower = found.value < rounds.value - jnp.maximum(tol, rounds.record / 4) * found.error_scale
     recorded = jnp.where(record | lower, rounds.count, rounds.recorded)
 
-    stuck = jnp.all((last.progress > pacing.STUCK) | last.met) & (residual > tol)
+    stuck = jnp.all((last.progress > continuation.STUCK) | last.met) & (residual > tol)
     # The objective is then lost in the rounding of the envelopes.
-    swamped = last.change * problem.eps > rounds.first.energy + jnp.abs(found.value)
+    below_rounding = last.change * problem.eps > rounds.first.expected_decrease + jnp.abs(
+        found.value
+    )
     nonfinite = run.status == int(Status.NONFINITE)
     # Noise can carry one round far off, but a problem without a minimizer has also fallen.
-    gone = run.status == int(Status.NO_MINIMIZER)
-    fell = rounds.first.curved.any() | (found.value < rounds.first.value - rounds.first.energy)
-    accurate = (aim.gain <= last.slack) | last.perfect
+    diverged = run.status == int(Status.NO_MINIMIZER)
+    fell = rounds.first.curved.any() | (
+        found.value < rounds.first.value - rounds.first.expected_decrease
+    )
+    accurate = (inner.gain <= last.slack) | last.perfect
     idle = rounds.count > 3 * recorded + _PATIENCE
     status = select(
         (nonfinite & (rounds.count == 0), Status.NONFINITE),
-        (found.unbounded | (gone & fell), Status.NO_MINIMIZER),
-        (last.solved & aim.probed & accurate & (residual <= tol), Status.CONVERGED),
+        (found.unbounded | (diverged & fell), Status.NO_MINIMIZER),
+        (last.solved & inner.probed & accurate & (residual <= tol), Status.CONVERGED),
         (stuck & found.infeasible, Status.INFEASIBLE),
-        (nonfinite | gone | (stuck & swamped) | idle, Status.STALLED),
+        (nonfinite | diverged | (stuck & below_rounding) | idle, Status.STALLED),
         (run.steps >= task.max_steps, Status.MAX_STEPS),
         otherwise=RUNNING,
     )
-    pace, factors, momentum = pacing.following(rounds.pace, last, x.size)
+    schedule, factors, momentum = continuation.following(rounds.schedule, last, x.size)
     smoothings = tuple(
         Smoothing(s.scale, s.width * factors[i], combine((1 + momentum, new), (-momentum, old)))
         for i, (s, new, old) in enumerate(
@@ -166,7 +172,7 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
         first=rounds.first,
         smoothings=choose(going, smoothings, rounds.smoothings),
         multipliers=found.multipliers,
-        pace=choose(going, pace, rounds.pace),
+        schedule=choose(going, schedule, rounds.schedule),
         violations=found.violations,
         residual=jnp.where(unproven, jnp.inf, residual),
         count=rounds.count + 1,
@@ -180,13 +186,13 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
 
 
 def _tolerance(task: Task, rounds: Rounds) -> jax.Array:
-    """The default gives way, up to 3√eps, once the records have stopped."""
+    """The default is relaxed, up to 3√eps, once the error has stopped falling."""
     eps, record = task.problem.eps, rounds.record
     if task.tol is not None:
         return jnp.asarray(task.tol, record.dtype)
     target = max(_TOLERANCE[0], _TOLERANCE[1] * eps)
     idle = (rounds.count - rounds.recorded - rounds.recorded // 2).astype(record.dtype)
-    # A record may have been luck, so what is asked for keeps doubling.
+    # The least error may have been luck, so the tolerance keeps doubling.
     relaxed = jnp.maximum(record, target) * jnp.exp2(1 + idle / _DOUBLING)
     return jnp.where(idle > _DOUBLING, jnp.minimum(relaxed, max(target, 3 * eps**0.5)), target)
 
@@ -197,7 +203,7 @@ def _widths(smoothings: tuple[Smoothing, ...]) -> jax.Array:
 
 def _summary(
     task: Task, run: Run, rounds: Rounds, found: optimality.Found, tol: jax.Array
-) -> pacing.Round:
+) -> continuation.Round:
     solved = run.status == int(Status.CONVERGED)
     noise = _NOISE * task.problem.eps * jnp.abs(run.point.value)
     agreement = sum(
@@ -206,10 +212,10 @@ def _summary(
             rounds.smoothings, found.multipliers, rounds.multipliers, strict=True
         )
     )
-    return pacing.Round(
+    return continuation.Round(
         steps=run.steps,
         solved=solved,
-        left=jnp.where(solved, 0, jnp.fmax(run.stretch.midway - run.point.value - noise, 0)),
+        left=jnp.where(solved, 0, jnp.fmax(run.stage.midway - run.point.value - noise, 0)),
         noise=noise,
         change=found.violations**2 @ (1 / _widths(rounds.smoothings)),
         progress=found.violations / rounds.violations,
@@ -220,5 +226,5 @@ def _summary(
         ),
         headroom=_widths(rounds.first.smoothings) / _widths(rounds.smoothings),
         perfect=found.perfect,
-        slack=tol * found.yardstick,
+        slack=tol * found.error_scale,
     )

@@ -39,8 +39,8 @@ class System(NamedTuple):
         return self.target((w - kept) + self.hessian(kept))
 
 
-def system(problem: Problem, x: Vector, face: Vector, scale: Scale) -> System:
-    """`face` is −∇f in u, or a better estimate of what that will be at the solution."""
+def system(problem: Problem, x: Vector, h_subgradient: Vector, scale: Scale) -> System:
+    """`h_subgradient` is −∇f in u, or a better estimate of that at the solution."""
     d = scale.d
-    z = x / d + face
+    z = x / d + h_subgradient
     return System(z, problem.prox_jacobian(z, d), guarded(problem.hessian(x, d)), scale)

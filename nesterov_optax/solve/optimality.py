@@ -6,7 +6,7 @@ domain that is nearest to v,
 
     gap = Σ ⟨∇h(p) − y, p − z⟩ + ⟨|y|, |v − p|⟩
 
-bounds the error of the objective, and |v − p| is what a constraint is missed by.
+bounds the error of the objective, and |v − p| is the constraint violation.
 """
 
 from typing import NamedTuple
@@ -27,15 +27,15 @@ from nesterov_optax.solve.vector import Vector, each, maximum, minimum, where
 
 EVALUATIONS = 3 + 2 * PRODUCTS  # a product with a term counts as half of one
 _ROUNDING = 2  # eps, of the sizes that an entry is summed from
-_EXCUSABLE = 16  # √eps of the value: the most of a gap that rounding may explain
+_ROUNDING_CAP = 16  # √eps of the value: the most of a gap that rounding may explain
 _FEW = 8  # roundings: what the solve of a perfect fit may leave
-_NEGLIGIBLE = 1e-3  # of a typical entry: a smaller one is not its own yardstick
+_NEGLIGIBLE = 1e-3  # of a typical entry: a smaller one is measured against this instead
 
 
 class Found(NamedTuple):
     value: jax.Array  # of the whole objective
-    yardstick: jax.Array  # of its errors
-    residuals: jax.Array  # each term's gap and what it is missed by, both relative
+    error_scale: jax.Array  # what its errors are relative to
+    residuals: jax.Array  # each term's gap and constraint violation, both relative
     violations: jax.Array  # each term's ‖v − z‖
     multipliers: tuple[Tree, ...]
     perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
@@ -85,7 +85,7 @@ def _of_term(
     def gap_of(v: Vector, rounding: Vector) -> tuple[jax.Array, Vector]:
         p = packed(smoothed.prox(of.layout.unpack(v), jnp.zeros((), dtype)))
         beyond = where(abs(v - p) > rounding, v - p, 0)
-        # Values would do too, but one outlier's rounding would drown their difference.
+        # Values would do too, but one outlier's rounding would swamp their difference.
         rise = (
             (jax.grad(penalty)(p) - y) @ (p - z)
             if has_slopes
@@ -106,7 +106,7 @@ def _of_term(
         missed=largest(each(relative, abs(beyond), sizes)),
         outside=certificates.Outside(
             squared=beyond @ beyond / smoothing.width,
-            pull=of.backward(beyond / scale) / smoothing.width,
+            gradient=of.backward(beyond / scale) / smoothing.width,
             parts=of.columns(abs(beyond) / scale) / smoothing.width,
             noise=of.columns(where(abs(beyond) > 0, rounding / scale, 0)) / smoothing.width,
         ),
@@ -126,21 +126,21 @@ def of(
         for of_term in zip(terms, smoothings, first.smoothings, strict=True)
     ]
     value = true_value(problem, terms, x)
-    # A constant in the objective makes the value large, but not the terms' work.
-    yardstick = jnp.minimum(jnp.abs(value), sum(c.work for c in parts))
-    # Rounding excuses a small share of the value, or all of one that is itself only rounding.
-    excusable = _EXCUSABLE * (eps**0.5 * jnp.abs(value) + eps * first.energy)
-    gaps = [jnp.maximum(c.gap, c.whole_gap - excusable) for c in parts]
+    # A constant in the objective makes the value large, but not the terms' part in it.
+    error_scale = jnp.minimum(jnp.abs(value), sum(c.work for c in parts))
+    # Rounding may explain a small share of the value, or all of one that is itself only rounding.
+    rounding_cap = _ROUNDING_CAP * (eps**0.5 * jnp.abs(value) + eps * first.expected_decrease)
+    gaps = [jnp.maximum(c.gap, c.whole_gap - rounding_cap) for c in parts]
     residuals = [
-        jnp.maximum(relative(len(parts) * gap, yardstick), c.missed)
+        jnp.maximum(relative(len(parts) * gap, error_scale), c.missed)
         for c, gap in zip(parts, gaps, strict=True)
     ]
-    # A perfect fit has no yardstick, so its entries must be near enough one by one.
+    # A perfect fit has no relative error, so its entries must be near enough one by one.
     perfect = sum((c.penalty for c in parts), problem.smooth(x) + problem.penalty(x)) == 0
     perfect &= jnp.all(jnp.stack([c.fits for c in parts]))
     return Found(
         value=value,
-        yardstick=yardstick,
+        error_scale=error_scale,
         residuals=jnp.where(perfect, 0, jnp.stack(residuals)),
         violations=jnp.stack([c.violation for c in parts]),
         multipliers=tuple(c.multiplier for c in parts),

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     steps: jax.Array
     evaluations: jax.Array
     status: jax.Array
-    marks: Vector
+    diverging: Vector
 
 
 def result_of(task: Task, outcome: Outcome) -> Result:

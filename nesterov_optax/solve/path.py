@@ -46,7 +46,7 @@ def path(
         *args: Further arguments of `fun`.
         prox: h, at strength 1. Constraints in it hold at every strength.
         strengths: An array, whose order the results keep. Or a count, for that many values
-            log-spaced from the least λ that holds h at 0 down to a thousandth of it.
+            log-spaced from the smallest λ at which h is 0 (λ_max) down to λ_max/1000.
         terms: As for `minimize`. They are not multiplied by λ.
         method: As for `minimize`.
         tol: As for `minimize`.
@@ -74,9 +74,9 @@ def path(
     params, grid = call.checked_start(params), _grid(strengths)
     settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
     task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
-    found, marks = driver.solve(Sweep, Plan(task, *grid), params, progress)
+    found, diverging = driver.solve(Sweep, Plan(task, *grid), params, progress)
     missing = functools.partial(missing_values, fun, args)
-    return cast(Path, raising(found, marks, task.problem.layout, missing) if throw else found)
+    return cast(Path, raising(found, diverging, task.problem.layout, missing) if throw else found)
 
 
 def _grid(strengths: Any) -> tuple[Any, Any]:

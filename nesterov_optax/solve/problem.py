@@ -108,7 +108,7 @@ class Problem:
         pinned = of_pinned - free(of_pinned)
         if not self._has_prox_jacobian:
             return free(rough) + pinned
-        # z − p carries the rounding of p, which would drown the pull along a soft direction. The
+        # z − p carries the rounding of p, which would swamp the slope where curvature is low. The
         # prox's derivative in its step is −Ds, and carries none.
         one = jnp.ones((), self.layout.dtype)
         apply = functools.partial(self.prox, scale=scale)

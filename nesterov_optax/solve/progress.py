@@ -18,9 +18,9 @@ class ProgressBar:
         self._bar: Any = None
 
     def report(self, total: Any, done: Any, residual: Any, running: Any) -> None:
-        # Under `vmap`, one bar follows all the lanes.
+        # Under `vmap`, one bar follows the whole batch.
         summary = jax.lax.stop_gradient((total, done, residual, running))
-        jax.debug.callback(self._show, *over_lanes(*summary))
+        jax.debug.callback(self._show, *over_batch(*summary))
 
     def _show(self, total: Any, done: Any, residual: Any, running: Any) -> None:
         if self._bar is None:
@@ -34,14 +34,14 @@ class ProgressBar:
 
 
 @jax.custom_batching.custom_vmap
-def over_lanes(*summary: jax.Array) -> tuple[jax.Array, ...]:
-    """The largest of each over the lanes of any `vmap`."""
+def over_batch(*summary: jax.Array) -> tuple[jax.Array, ...]:
+    """The largest of each over the batch of any `vmap`."""
     return summary
 
 
-@over_lanes.def_vmap
-def _over_lanes(size: int, batched: list[bool], *summary: jax.Array) -> tuple[Any, Any]:
+@over_batch.def_vmap
+def _over_batch(size: int, batched: list[bool], *summary: jax.Array) -> tuple[Any, Any]:
     reduced = (
         x.max(0) if is_batched else x for x, is_batched in zip(summary, batched, strict=True)
     )
-    return over_lanes(*reduced), (False,) * len(summary)
+    return over_batch(*reduced), (False,) * len(summary)

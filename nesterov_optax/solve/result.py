@@ -15,10 +15,10 @@ class Status(enum.IntEnum):
 
     Attributes:
         CONVERGED: The residual is within the tolerance.
-        MAX_STEPS: The budget is spent.
+        MAX_STEPS: The solve reached `max_steps`.
         NONFINITE: The objective or its gradient is not finite at the start.
         STALLED: Progress stopped at a point that could not be shown to be a minimum.
-        NO_MINIMIZER: The objective keeps falling as some parameters run away.
+        NO_MINIMIZER: The objective keeps falling as some parameters diverge.
         INFEASIBLE: No point meets all the constraints.
     """
 

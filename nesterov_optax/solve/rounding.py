@@ -19,9 +19,9 @@ def of_value(task: Task, value: jax.Array, size: Any = 0.0) -> jax.Array:
 
 
 def of_gain(task: Task, run: Run, length: jax.Array) -> jax.Array:
-    """What rounding may promise for a step of `length`: it blurs the value, and u itself."""
-    blur = _ROUNDING * task.problem.eps * run.size
-    return of_value(task, run.point.value, run.size) + _ROUNDING * blur * length
+    """The decrease that rounding of the value, and of u, may predict for a step of `length`."""
+    point_error = _ROUNDING * task.problem.eps * run.size
+    return of_value(task, run.point.value, run.size) + _ROUNDING * point_error * length
 
 
 def term_size(task: Task, run: Run) -> jax.Array:
@@ -29,14 +29,16 @@ def term_size(task: Task, run: Run) -> jax.Array:
     return jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / task.problem.eps**0.25)
 
 
-def of_pull(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
-    """The most that rounding pulls along a flat direction, whose measured `curvature` is noise."""
+def of_gradient(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
+    """The slope's rounding error along a flat direction, whose measured `curvature` is noise."""
     eps = task.problem.eps
     noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
-    return _ROUNDING * (eps * (term_size(task, run) + run.correction.pull) + noise)
+    return _ROUNDING * (eps * (term_size(task, run) + run.correction.gradient_norm) + noise)
 
 
 def cancelled_size(task: Task, run: Run) -> jax.Array:
-    """The yardstick for a solution that is 0 because the gradient's terms cancel: their size."""
-    terms = jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.correction.pull / task.problem.eps)
+    """The error scale for a solution that is 0 because the gradient's terms cancel: their size."""
+    terms = jnp.minimum(
+        jnp.sqrt(jnp.abs(run.point.value)), run.correction.gradient_norm / task.problem.eps
+    )
     return terms * float(task.problem.eps**0.25)

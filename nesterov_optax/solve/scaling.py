@@ -19,7 +19,7 @@ _PASSES = 8  # each halves the logarithm of the imbalance
 _TOLERATED = 1.5  # octaves of a scale; closer than this, a restart of the method would not pay
 _OVERFLOW = 2.0**-20  # the factor on the scale of a row that overflows
 _OVERFLOW_PASSES = 3  # after which such a row is taken to have no second derivative
-FADED = 16  # times the first scale: such an entry may be running away
+FLATTENED = 16  # times the first scale: such an entry may be diverging
 _VISIBLE = 4  # a typical entry of u is at most this many times one that counts in ‖u‖
 
 
@@ -28,8 +28,8 @@ class Scale(NamedTuple):
 
     own: Vector  # of each entry: lengths are measured in x/own
     shared: Vector | None  # that of u = x/d, where the operator ties entries together
-    blank: Vector  # whether an entry has no curvature
-    faded: Vector  # whether it has none, or far less than at the start
+    uncurved: Vector  # whether an entry has no curvature
+    flattened: Vector  # whether it has none, or far less than at the start
     first: Vector  # `own` at the start
 
     @property
@@ -62,8 +62,8 @@ def extent(size: jax.Array, value: jax.Array) -> jax.Array:
 
 class _Pass(NamedTuple):
     own: Vector
-    blank: Vector
-    faded: Vector
+    uncurved: Vector
+    flattened: Vector
     passes: jax.Array
     changed: jax.Array
 
@@ -90,9 +90,9 @@ def equilibrate(
         size = extent(size, jnp.abs(point.value) + x @ slope)
         in_view = x * (_VISIBLE / size)
 
-        # An entry whose curvature dies must not drop out of ‖u‖, or it could run away unseen.
+        # An entry whose curvature vanishes must stay in ‖u‖, or it could diverge unnoticed.
         least = functools.reduce(jnp.minimum, map(jnp.min, where(known, octaves, jnp.inf).blocks))
-        limit = maximum(maximum(in_view, old.first * FADED), d * jnp.exp2(least))
+        limit = maximum(maximum(in_view, old.first * FLATTENED), d * jnp.exp2(least))
         limit = where((x > 0) & ~first, limit, jnp.inf)
         # With no curvature, a gradient step should be about as long as u.
         guess = maximum(in_view, where(slope > 0, each(jnp.divide, size, slope), 0))
@@ -106,18 +106,20 @@ def equilibrate(
         changed = (abs(octaves) > _TOLERATED).any()
         octaves = where(abs(octaves - common) > 1, octaves, common)
         new = where(changed, each(times_power_of_two, d, octaves), d)
-        faded = ~known | ((balanced > old.first * FADED) & ~first)
-        return _Pass(new, ~known, faded, last.passes + 1, changed)
+        flattened = ~known | ((balanced > old.first * FLATTENED) & ~first)
+        return _Pass(new, ~known, flattened, last.passes + 1, changed)
 
-    start = _Pass(old.own, old.blank, old.faded, jnp.zeros((), jnp.int32), jnp.ones((), bool))
-    own, blank, faded, passes, _ = jax.lax.while_loop(
+    start = _Pass(
+        old.own, old.uncurved, old.flattened, jnp.zeros((), jnp.int32), jnp.ones((), bool)
+    )
+    own, uncurved, flattened, passes, _ = jax.lax.while_loop(
         lambda last: last.changed & (last.passes < _PASSES), improve, start
     )
     scale = Scale(
         own,
         problem.tie(own) if problem.is_curved else None,
-        blank,
-        faded,
+        uncurved,
+        flattened,
         choose(first, own, old.first),
     )
     return scale, passes > 1, passes * (_PRODUCTS + 1)

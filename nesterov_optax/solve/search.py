@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import dots, first_that_holds
-from nesterov_optax.solve import acceleration, rounding, runaway, stopping
+from nesterov_optax.solve import acceleration, divergence, rounding, stopping
 from nesterov_optax.solve.state import Line, Phase, Run, Task, Trial, select
 from nesterov_optax.solve.vector import choose, where
 
@@ -13,7 +13,9 @@ _SUFFICIENT = 0.2  # of what the slope promised (Armijo): a whole Newton step ga
 _GENTLE_STEP = 1 / 16  # of the prox: it holds the active set, but hardly bends a line
 _STEEP = 0.25  # of the first slope: with this much left after a whole step, a longer one is tried
 _TRUSTED = 0.1  # of a correction: after a shorter step, the method may take over again
-_RESCALE = 1.0  # of ‖u‖: the way after which the scale is checked, or a twentieth before the probe
+_RESCALE = (
+    1.0  # of ‖u‖: the distance after which the scale is checked, or a twentieth before the probe
+)
 
 
 def evaluate(task: Task, run: Run) -> Run:
@@ -25,16 +27,16 @@ def evaluate(task: Task, run: Run) -> Run:
         line.bias * step + line.step * line.length + where(searching, 0, line.jitter)
     )
     # A shortened step stops where a penalized entry changes its sign.
-    exact = task.aim is not None
+    exact = task.inner is not None
     shortened = exact | ((line.tries > 0) & (step < 1))
     z = choose(searching & shortened, problem.within_orthant(z, step, line.bias, d), z)
     u = problem.prox(z, step, d)
-    point = problem.evaluate(choose(run.then == int(Phase.WEIGH), run.stretch.best, u * d))
-    gradient, face = point.gradient * d, (z - u) / step
+    point = problem.evaluate(choose(run.then == int(Phase.ACCEPT_STAGE), run.stage.best, u * d))
+    gradient, h_subgradient = point.gradient * d, (z - u) / step
     # An exact search follows the arc, along which a pinned entry no longer moves.
-    of_pinned = d.filled(0) if exact else gradient + face
+    of_pinned = d.filled(0) if exact else gradient + h_subgradient
     subgradient = problem.subgradient(z, step, u, gradient, d, of_pinned)
-    # The rounding of u would drown the slope along a soft direction, so it is left out.
+    # The rounding of u would swamp the slope where curvature is low, so it is left out.
     planned, chord = line.step * line.length, u - line.origin
     bent = (abs(chord - planned) > (abs(z) + abs(line.origin)) * (4 * problem.eps)) & searching
     chord = where(bent, chord, planned)
@@ -42,7 +44,7 @@ def evaluate(task: Task, run: Run) -> Run:
         (subgradient, chord), (line.subgradient, chord), (run.point.gradient, point.x - run.point.x)
     )
     return run._replace(
-        phase=run.then, evaluations=run.evaluations + 1, trial=Trial(point, face, *slopes)
+        phase=run.then, evaluations=run.evaluations + 1, trial=Trial(point, h_subgradient, *slopes)
     )
 
 
@@ -53,8 +55,8 @@ def search(task: Task, run: Run) -> Run:
     rose, fell = (sign * rise > rounding.of_value(task, run.point.value) for sign in (1, -1))
     lower = rise < -rounding.of_value(task, run.point.value, run.size)
     # A step that changes the active set and goes uphill is no rounding noise.
-    drowned = correction.drowned & (correction.holds | ~rose)
-    trusted = correction.small & drowned
+    below_rounding = correction.below_rounding & (correction.same_active_set | ~rose)
+    trusted = correction.small & below_rounding
     accepted = _is_acceptable(task, run, lower, trusted, rose)
 
     extending = line.moved > 0
@@ -62,7 +64,7 @@ def search(task: Task, run: Run) -> Run:
     extend = accepted & lower & steep & (line.length >= 1) & ~correction.small
     extend &= trial.point.value > -jnp.inf
     retry = ~accepted & ~extending & (line.tries < jnp.where(rose, *_BACKTRACKS))
-    retry &= ~trusted | (~correction.final & correction.restless.any())
+    retry &= ~trusted | (~correction.final & correction.unconverged.any())
     # Kinks may turn the whole arc uphill.
     retry &= (trial.first_slope < 0) | (line.tries < 2)
     length = jnp.where(extend, 2 * line.length, _shorter(line, trial, rise))
@@ -75,11 +77,15 @@ def search(task: Task, run: Run) -> Run:
     rescale = correction.travelled * moved > jnp.where(run.probe.wanted, _RESCALE / 20, _RESCALE)
     run = run._replace(
         point=choose(accepted, trial.point, run.point),
-        face=choose(accepted & (moved != 1) & (~drowned | (line.tries > 0)), trial.face, run.face),
+        h_subgradient=choose(
+            accepted & (moved != 1) & (~below_rounding | (line.tries > 0)),
+            trial.h_subgradient,
+            run.h_subgradient,
+        ),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
-        stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
+        stage=run.stage._replace(stale=run.stage.stale | accepted),
         correction=correction._replace(
-            drowned=drowned,
+            below_rounding=below_rounding,
             erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
             descended=accepted & fell,
             cut_short=cut_short,
@@ -89,7 +95,7 @@ def search(task: Task, run: Run) -> Run:
         ),
         phase=select(
             (extend | retry, Phase.EVALUATE),
-            (correction.final & ~understated & (trusted | (moved == 1)), Phase.SURVEY),
+            (correction.final & ~understated & (trusted | (moved == 1)), Phase.BEGIN_VERIFY),
             (~trusted & (moved == 0), Phase.NEXT_ROUND),
             (rescale, Phase.SCALE),
             otherwise=Phase.PREPARE,
@@ -101,18 +107,18 @@ def search(task: Task, run: Run) -> Run:
 def _is_acceptable(
     task: Task, run: Run, lower: jax.Array, trusted: jax.Array, rose: jax.Array
 ) -> jax.Array:
-    """Where values drown in rounding, the slopes judge, as in Hager and Zhang's line search."""
+    """Where values differ only by rounding, slopes decide, as in Hager and Zhang's search."""
     trial, line, averaging = run.trial, run.line, run.correction.samples > 0
     rise = trial.point.value - run.point.value
     noise = rounding.of_value(task, run.point.value, run.size)
     level = rise <= noise + task.problem.eps * run.size * run.size
     # Up to its first kink a Newton step descends, whatever the slope on the kink.
     downhill = (trial.slope <= -trial.first_slope / 2) | (line.length == line.kink)
-    leap = runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
+    below_tangent = divergence.is_below_tangent(task, run, trial.point.smooth, trial.tangent)
     return first_that_holds(
-        (line.moved > 0, (rise < 0) & (trial.slope <= 0) & ~leap),
+        (line.moved > 0, (rise < 0) & (trial.slope <= 0) & ~below_tangent),
         (trusted & averaging, level),
-        (lower, ~leap & (rise <= _SUFFICIENT * trial.first_slope)),
+        (lower, ~below_tangent & (rise <= _SUFFICIENT * trial.first_slope)),
         otherwise=(level & downhill) | (trusted & ~rose),
     )
 

@@ -104,7 +104,9 @@ def _solved(matrix: Linear, r: Vector, clear: jax.Array, eps: float, throw: bool
         first = krylov.start(target)
         goal = krylov.Goal(eps ** (2 / 3) * first.unit * jnp.sqrt(first.squared))
         last = krylov.advance(first, matrix, goal, _MAX_ITERATIONS, eps, eps)
-        solved = (last.outcome == int(krylov.Outcome.SOLVED)) & (last.softest > eps ** (1 / 3))
+        solved = (last.outcome == int(krylov.Outcome.SOLVED)) & (
+            last.least_curvature > eps ** (1 / 3)
+        )
         return last.solution * last.unit, solved
 
     targets = jax.tree.map(lambda *both: jnp.stack(both), r, r.random(0))

@@ -21,7 +21,7 @@ Report: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], None]
 class Single(NamedTuple):
     run: Run
     rounds: Rounds | None  # if there are terms
-    marks: Vector  # the entries that run away, if any do
+    diverging: Vector  # the entries that diverge, if any do
 
     @staticmethod
     def start(task: Task, params: Tree) -> "Single":
@@ -37,7 +37,7 @@ class Single(NamedTuple):
         """A solve from `x`, with what `last` has learned about a problem like this one."""
         run = loop.start(prepared(task, x), x, last.scale)
         rounds = self.rounds and multipliers.resumed(self.rounds, last.smoothings)
-        return Single(run, rounds, self.marks)
+        return Single(run, rounds, self.diverging)
 
     @property
     def running(self) -> jax.Array:
@@ -55,12 +55,14 @@ class Single(NamedTuple):
 
         def show(run: Run, rounds: Rounds | None = None) -> None:
             if report is not None:
-                now = Single(run, rounds, self.marks)
+                now = Single(run, rounds, self.diverging)
                 report(task.max_steps, now.outcome().steps, now.outcome().residual, now.running)
 
         if self.rounds is None:
             return self._replace(run=loop.advance(task, self.run, until, show))
-        return Single(*multipliers.advance(task, self.run, self.rounds, until, show), self.marks)
+        return Single(
+            *multipliers.advance(task, self.run, self.rounds, until, show), self.diverging
+        )
 
     @property
     def is_doubtful(self) -> jax.Array:
@@ -72,13 +74,13 @@ class Single(NamedTuple):
     def examined(self, task: Task) -> "Single":
         task = prepared(task, self.run.start)
         if self.rounds is None:
-            run, marks = plateau.examine(task, self.run)
-            return Single(run, None, marks)
+            run, diverging = plateau.examine(task, self.run)
+            return Single(run, None, diverging)
         whole = multipliers.whole(self.run, self.rounds)
-        run, marks = plateau.examine(multipliers.round_of(task, self.rounds), whole)
+        run, diverging = plateau.examine(multipliers.round_of(task, self.rounds), whole)
         # Without curvature in f there is no asymptote, and rounding could pass for one.
         status = jnp.where(self.rounds.first.curved.any(), run.status, self.rounds.status)
-        return Single(run, self.rounds._replace(status=status), marks)
+        return Single(run, self.rounds._replace(status=status), diverging)
 
     def outcome(self) -> Outcome:
         run, rounds = self.run, self.rounds
@@ -91,7 +93,7 @@ class Single(NamedTuple):
             steps=run.steps,
             evaluations=self.evaluations,
             status=(rounds or run).status,
-            marks=self.marks,
+            diverging=self.diverging,
         )
 
     def finished(self, task: Task) -> tuple[Result, Vector]:
@@ -99,4 +101,4 @@ class Single(NamedTuple):
         if log is not None:
             last = History(result.steps, result.evaluations, result.value, result.residual)
             result = result._replace(history=log.added(jax.lax.stop_gradient(last)).entries)
-        return result, self.marks
+        return result, self.diverging

@@ -1,8 +1,8 @@
 """The first smoothing of each term, in whatever units the problem has.
 
-Each parameter gets a unit from the curvature of f or, lacking that, from the slopes that pull it.
+Each parameter gets a unit from the curvature of f or, lacking that, from the slopes acting on it.
 A term's entry is then measured by how far such units move it. At a width of 1 its envelope is about
-as stiff as the rest of the objective.
+as curved as the rest of the objective.
 """
 
 from collections.abc import Callable
@@ -110,7 +110,7 @@ class First(NamedTuple):
     value: jax.Array  # of the objective there
     units: Vector  # of the parameters
     curved: Vector  # those in which f has curvature there
-    energy: jax.Array  # about how much the objective has to lose
+    expected_decrease: jax.Array  # of the objective, roughly
     evaluations: jax.Array
 
 
@@ -119,26 +119,34 @@ def first(problem: Problem, terms: tuple[Term, ...], x: Vector) -> First:
     scale, _, spent = scaling.equilibrate(problem, point, unscaled, jnp.ones((), bool))
     maps = [Map.of(term, problem.layout, x) for term in terms]
 
-    pull = abs(point.gradient) + _slopes(problem.penalty, x)
+    total_slope = abs(point.gradient) + _slopes(problem.penalty, x)
     for of in maps:
-        pull += of.columns(_slopes(of.penalty, of.image))
-    newton = where(scale.blank, 0, point.gradient * scale.own)
-    energy = newton @ newton + abs(x) @ abs(point.gradient) + jnp.abs(problem.penalty(x))
+        total_slope += of.columns(_slopes(of.penalty, of.image))
+    newton = where(scale.uncurved, 0, point.gradient * scale.own)
+    expected_decrease = newton @ newton + abs(x) @ abs(point.gradient) + jnp.abs(problem.penalty(x))
     for of in maps:
-        energy += jnp.abs(of.penalty(of.image)) + _reach(of) @ _inverse(of.rows(_inverse(pull)))
-    energy = jnp.where((energy > 0) & (energy < jnp.inf), energy, 1)
+        expected_decrease += jnp.abs(of.penalty(of.image)) + _reach(of) @ _inverse(
+            of.rows(_inverse(total_slope))
+        )
+    expected_decrease = jnp.where(
+        (expected_decrease > 0) & (expected_decrease < jnp.inf), expected_decrease, 1
+    )
 
-    stiffness = where(scale.blank, pull * jnp.sqrt(x.size / energy), _inverse(scale.own))
+    inverse_units = where(
+        scale.uncurved, total_slope * jnp.sqrt(x.size / expected_decrease), _inverse(scale.own)
+    )
     # What only constraints hold takes its unit from the rows that it shares with the others.
     shared = alone = x.filled(0)
     for of in maps:
-        shared += of.columns(_inverse(of.rows(_inverse(stiffness))))
+        shared += of.columns(_inverse(of.rows(_inverse(inverse_units))))
         alone += of.columns(of.image.filled(1))
-    stiffness = where(stiffness > 0, stiffness, where(shared > 0, shared, alone))
-    units = where(stiffness > 0, _inverse(stiffness), 1)
+    inverse_units = where(inverse_units > 0, inverse_units, where(shared > 0, shared, alone))
+    units = where(inverse_units > 0, _inverse(inverse_units), 1)
     smoothings = tuple(_smoothing(of, of.rows(units)) for of in maps)
     value = true_value(problem, terms, x)
-    return First(smoothings, x, value, units, ~scale.blank, energy, spent + 2 + 3 * PRODUCTS)
+    return First(
+        smoothings, x, value, units, ~scale.uncurved, expected_decrease, spent + 2 + 3 * PRODUCTS
+    )
 
 
 def geometric_mean(v: Vector) -> jax.Array:

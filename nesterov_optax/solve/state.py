@@ -20,29 +20,29 @@ _State = TypeVar("_State")
 
 
 class Phase(enum.IntEnum):
-    """In the order in which a round runs them."""
+    """In the order of a round: a stage of the method's steps, then Newton's corrections."""
 
     NEXT_ROUND = enum.auto()
     RESTART = enum.auto()  # the method, at a new point or in a new scale
-    ACCELERATE = enum.auto()  # a stretch of it
-    SURVEY = enum.auto()  # sets up the verification
+    ACCELERATE = enum.auto()  # a stage of it
+    BEGIN_VERIFY = enum.auto()  # sets up the verification
     EVALUATE = enum.auto()  # the objective at a trial point, for one of the next three
-    WEIGH = enum.auto()  # keeps or undoes a stretch
+    ACCEPT_STAGE = enum.auto()  # keeps or undoes a stage
     SEARCH = enum.auto()  # along Newton's correction
-    VERIFY = enum.auto()  # looks to both sides of a would-be answer
+    VERIFY = enum.auto()  # tests both sides of a candidate solution
     SCALE = enum.auto()
     PREPARE = enum.auto()  # Newton's system, for the correction or the probe
     SOLVE = enum.auto()
     DONE = enum.auto()
 
 
-class Aim(NamedTuple):
+class InnerGoal(NamedTuple):
     """How well one round of the method of multipliers is to be solved."""
 
     gain: jax.Array  # in value: a correction that promises less ends it
-    softness: jax.Array  # the least curvature to allow for, in scaled units
-    stretch: jax.Array  # the method's steps
-    allowance: jax.Array  # the iterations of Newton's corrections after them, if any
+    min_curvature: jax.Array  # the least curvature to allow for, in scaled units
+    inner_steps: jax.Array  # of the method
+    newton_budget: jax.Array  # the iterations of Newton's corrections after them, if any
     deadline: jax.Array  # the count of steps at which both are spent
     probed: jax.Array  # whether it measures the least curvature, as the last round must
     perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
@@ -58,7 +58,7 @@ class Task:
     tol: Any
     max_steps: Any
     terms: tuple[Term, ...] = ()
-    aim: Any = None  # an `Aim`, if the objective is an augmented Lagrangian
+    inner: Any = None  # an `InnerGoal`, if the objective is an augmented Lagrangian
     history: bool = dataclasses.field(default=False, metadata={"static": True})
     throw: bool = dataclasses.field(default=False, metadata={"static": True})  # in derivatives
 
@@ -71,8 +71,8 @@ def prepared(task: Task, x: Vector) -> Task:
     return task.replace(problem=problem, max_steps=jnp.asarray(task.max_steps, jnp.int32))
 
 
-class Stretch(NamedTuple):
-    """A run of the method, in the units that it works in."""
+class Stage(NamedTuple):
+    """Consecutive steps of the method, in the units that it works in."""
 
     lookahead: Vector
     state: Any
@@ -119,7 +119,7 @@ class Trial(NamedTuple):
     """A point of the line."""
 
     point: Point
-    face: Vector  # the subgradient of h there
+    h_subgradient: Vector  # there
     slope: jax.Array  # of f + h there, times the way from the origin
     first_slope: jax.Array  # likewise at the origin
     tangent: jax.Array  # the rise of f from the current point, if it were linear
@@ -130,16 +130,16 @@ class Correction(NamedTuple):
 
     distance: jax.Array  # the stopping rule's numerator
     size: jax.Array  # its denominator
-    pull: jax.Array  # the norm of the gradient mapping
+    gradient_norm: jax.Array  # the norm of the gradient mapping
     gain: jax.Array  # the most that the value may still fall, on an augmented Lagrangian
-    forcing: jax.Array  # the share of it that the system may leave unsolved
-    unmet: jax.Array  # the norm of the system's residual
-    softest: jax.Array  # the least curvature along the corrections, in this scale
-    restless: Vector  # the entries that it moves by more than a small share of themselves
-    drowned: jax.Array  # whether rounding could explain all that the correction promises to gain
+    forcing: jax.Array  # the share of `gradient_norm` that the system may leave unsolved
+    cg_residual: jax.Array  # the norm of the system's residual
+    least_curvature: jax.Array  # the least curvature along the corrections, in this scale
+    unconverged: Vector  # the entries that it changes by more than a small relative amount
+    below_rounding: jax.Array  # whether rounding could explain all of the predicted decrease
     small: jax.Array  # whether it is near enough to the tolerance for the probe
-    holds: jax.Array  # whether the active set is the same at its end
-    wavered: jax.Array  # whether it is not, although the correction is small and the probe is done
+    same_active_set: jax.Array  # whether the active set is the same at its end
+    active_set_changed: jax.Array  # whether it is not, although it is small and probed
     erratic: jax.Array  # whether the slope at the end of its step was no smooth function's
     descended: jax.Array  # whether the search lowered the value
     cut_short: jax.Array  # whether the search took little of it
@@ -151,7 +151,7 @@ class Correction(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """The softest of the free directions, from a solve with a random target."""
+    """The free direction of least curvature, from a solve with a random right-hand side."""
 
     wanted: jax.Array  # whether the next or current solve is the probe
     valid: jax.Array
@@ -171,7 +171,7 @@ class Sides(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Records, and the rounds in a row that set none."""
+    """Records (the least value and residual so far), and the rounds in a row that set none."""
 
     value: jax.Array
     residual: jax.Array
@@ -190,13 +190,13 @@ class Run(NamedTuple):
     start: Vector
     start_value: jax.Array
     point: Point
-    face: Vector  # an estimate of h's subgradient there, in u: it picks the active set
+    h_subgradient: Vector  # estimated there, in u: it picks the active set
     scale: Scale
     size: jax.Array  # ‖u‖ when the point was last measured
     residual: jax.Array
     free: Vector  # the entries that the prox left free then
     concave: jax.Array  # whether a solve has met negative curvature
-    stretch: Stretch
+    stage: Stage
     line: Line
     bracket: Any  # a `Bracket`, if the search is exact
     trial: Trial

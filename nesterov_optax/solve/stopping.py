@@ -16,7 +16,7 @@ from nesterov_optax.solve import rounding
 from nesterov_optax.solve.state import Correction, Run, Task
 from nesterov_optax.solve.vector import Vector, maximum
 
-_SOLUTION_AT_ZERO = 1e-10  # of the start: below this, an entry is no longer its own yardstick
+_SOLUTION_AT_ZERO = 1e-10  # of the start: below this, an entry is measured against this instead
 _NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
 _SAMPLES = 25  # noisy corrections that may be averaged
 _POLISHES = 24  # corrections beyond the tolerance, for entries that are small beside ‖u‖
@@ -58,10 +58,10 @@ class Measured(NamedTuple):
     step: Vector  # Δ
     length: jax.Array  # ‖Δ‖
     distance: jax.Array  # ‖Δ‖ + ‖r‖/λ, or infinity if the system was not solved
-    holds: jax.Array  # whether the active set is the same at the end of the step
+    same_active_set: jax.Array  # whether the active set is the same at the end of the step
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     correction: Correction
     residual: jax.Array
     met: jax.Array  # whether the residual is within the tolerance
@@ -69,22 +69,26 @@ class Verdict(NamedTuple):
     promising: jax.Array  # whether more averaging may get it there
 
 
-def judge(task: Task, run: Run, measured: Measured) -> Verdict:
+def judge(task: Task, run: Run, measured: Measured) -> Decision:
     """Compares a correction with the tolerance, and with the correction before it."""
-    last, limits, (step, length, distance, holds) = run.correction, tolerances(task), measured
+    last, limits, (step, length, distance, same_active_set) = (
+        run.correction,
+        tolerances(task),
+        measured,
+    )
 
     # Newton's corrections shrink fast, unless rounding or a vanishing curvature holds them up.
     gain = -(run.line.subgradient @ step)
-    drowned = gain <= rounding.of_gain(task, run, length)
+    below_rounding = gain <= rounding.of_gain(task, run, length)
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
-    stagnant = drowned & ~halving & ~last.descended
+    stagnant = below_rounding & ~halving & ~last.descended
     size = jnp.where(stagnant, jnp.maximum(run.size, rounding.cancelled_size(task, run)), run.size)
     sample = relative(distance, size)
     within = sample <= limits.target
 
     # Corrections that are noise are averaged, by steps of 1/2, 1/3, …
     nearby = jnp.isfinite(distance) & (length <= _NEARBY * limits.near * size)
-    noisy = nearby & drowned & ~within & ((stagnant & last.erratic) | (last.samples > 0))
+    noisy = nearby & below_rounding & ~within & ((stagnant & last.erratic) | (last.samples > 0))
     averaging = noisy & run.probe.valid
     samples = jnp.where(averaging, last.samples + 1, 0)
     count = jnp.maximum(samples, 1).astype(size.dtype)
@@ -94,27 +98,27 @@ def judge(task: Task, run: Run, measured: Measured) -> Verdict:
     residual = jnp.maximum(residual, noise / _SAMPLES**0.5)  # rounding also has a bias, which stays
     met = within | ((stagnant | averaging) & (residual <= limits.acceptable))
     # A loose tolerance says nothing while the active set is still changing.
-    close = jnp.where(holds, limits.near, limits.fine)
+    close = jnp.where(same_active_set, limits.near, limits.fine)
     small = noisy | (nearby & (length <= close * size))
 
     # An entry may be too small to show in ‖u‖, and still have far to go.
-    restless = abs(step) * run.scale.d > magnitudes(run) * close
-    polishing = met & restless.any() & (gain > rounding.of_value(task, run.point.value))
+    unconverged = abs(step) * run.scale.d > magnitudes(run) * close
+    polishing = met & unconverged.any() & (gain > rounding.of_value(task, run.point.value))
     polishing &= (last.descended | (last.polished == 0)) & (last.polished < _POLISHES)
     correction = last._replace(
         distance=distance,
         size=size,
-        restless=restless,
-        drowned=drowned,
+        unconverged=unconverged,
+        below_rounding=below_rounding,
         small=small,
-        holds=holds,
-        wavered=small & ~holds & run.probe.valid,
+        same_active_set=same_active_set,
+        active_set_changed=small & ~same_active_set & run.probe.valid,
         # An entry on the very edge of the active set may never settle, and then it does not matter.
-        final=run.probe.valid & met & ~polishing & (holds | last.wavered),
+        final=run.probe.valid & met & ~polishing & (same_active_set | last.active_set_changed),
         samples=jnp.where(polishing, 0, samples),
         noise=noise,
         polished=last.polished + polishing.astype(jnp.int32),
         travelled=last.travelled + relative(length, size),
     )
     promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
-    return Verdict(correction, residual, met, nearby, promising)
+    return Decision(correction, residual, met, nearby, promising)

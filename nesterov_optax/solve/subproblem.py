@@ -9,9 +9,9 @@ be unique or well determined, so a correction is judged by what is left to gain:
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax.solve import acceleration, rounding, runaway
+from nesterov_optax.solve import acceleration, divergence, rounding
+from nesterov_optax.solve.continuation import SMALL
 from nesterov_optax.solve.krylov import Goal, Outcome
-from nesterov_optax.solve.pacing import SMALL
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.state import Bracket, End, Phase, Run, Task, select
 from nesterov_optax.solve.stopping import Measured
@@ -19,43 +19,43 @@ from nesterov_optax.solve.vector import choose
 
 _LEVEL = 0.1  # of the first slope: a point with less ends the search
 _TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
-_PROBE_SHARES = (2, 12)  # the allowance over the probe's budget, on a small and a large problem
-_BLUR = 2  # eps: what rounding moves the point by
+_PROBE_SHARES = (2, 12)  # the Newton budget over the probe's budget, on a small and a large problem
+_POINT_ROUNDING = 2  # eps: what rounding moves the point by
 _RESOLVED = 16  # √eps of the value: the most that this may change it by
 
 
-def _softest(task: Task, run: Run) -> jax.Array:
-    """λ. The rest of the objective is softer than the envelopes by about their width."""
+def _least_curvature(task: Task, run: Run) -> jax.Array:
+    """λ. The rest of the objective is less curved than the envelopes by about their width."""
     seen = jnp.where(run.probe.flat, jnp.inf, run.probe.curvature)
-    allowed = jnp.where(run.probe.valid & run.probe.complete, 1, task.aim.softness)
-    return jnp.minimum(jnp.minimum(seen, run.correction.softest), allowed)
+    allowed = jnp.where(run.probe.valid & run.probe.complete, 1, task.inner.min_curvature)
+    return jnp.minimum(jnp.minimum(seen, run.correction.least_curvature), allowed)
 
 
-def _blur(task: Task, run: Run) -> tuple[jax.Array, jax.Array]:
-    """What rounding the point may add to the value, and the most that this excuses."""
+def _rounding_error(task: Task, run: Run) -> tuple[jax.Array, jax.Array]:
+    """What rounding the point may add to the value, and the most that may be put down to it."""
     eps = task.problem.eps
-    excusable = jnp.where(task.aim.perfect, jnp.inf, eps**0.5 * jnp.abs(run.point.value))
-    return (_BLUR * eps * run.size) ** 2, excusable
+    rounding_cap = jnp.where(task.inner.perfect, jnp.inf, eps**0.5 * jnp.abs(run.point.value))
+    return (_POINT_ROUNDING * eps * run.size) ** 2, rounding_cap
 
 
 def _negligible(task: Task, run: Run) -> jax.Array:
-    return jnp.maximum(task.aim.gain, jnp.minimum(*_blur(task, run)))
+    return jnp.maximum(task.inner.gain, jnp.minimum(*_rounding_error(task, run)))
 
 
 def next_round(task: Task, run: Run) -> Run:
-    """There is one stretch. A length of 0 says that it has been taken."""
+    """There is one stage. A length of 0 says that it has been taken."""
     return run._replace(
-        phase=select((run.stretch.length == 0, Phase.DONE), otherwise=Phase.RESTART),
-        stretch=run.stretch._replace(length=0 * run.steps, remaining=task.aim.stretch),
+        phase=select((run.stage.length == 0, Phase.DONE), otherwise=Phase.RESTART),
+        stage=run.stage._replace(length=0 * run.steps, remaining=task.inner.inner_steps),
     )
 
 
-def weigh(task: Task, run: Run) -> Run:
-    run = acceleration.weigh(task, run)
-    taken = (run.stretch.length == 0) & (run.phase != int(Phase.DONE))
+def accept_stage(task: Task, run: Run) -> Run:
+    run = acceleration.accept_stage(task, run)
+    taken = (run.stage.length == 0) & (run.phase != int(Phase.DONE))
     return run._replace(
         phase=select(
-            (taken & (task.aim.allowance > 0), Phase.PREPARE),
+            (taken & (task.inner.newton_budget > 0), Phase.PREPARE),
             (taken, Phase.DONE),
             otherwise=run.phase,
         )
@@ -63,52 +63,54 @@ def weigh(task: Task, run: Run) -> Run:
 
 
 def _deadline(task: Task) -> jax.Array:
-    return jnp.minimum(task.max_steps, task.aim.deadline)
+    return jnp.minimum(task.max_steps, task.inner.deadline)
 
 
 def budget(task: Task, run: Run) -> jax.Array:
-    """The probe finishes on a small problem. On a large one it finds a direction that is apart."""
-    of_probe = task.aim.allowance // _PROBE_SHARES[run.start.size > SMALL]
+    """The probe finishes on a small problem. On a large one it finds an isolated eigenvalue."""
+    of_probe = task.inner.newton_budget // _PROBE_SHARES[run.start.size > SMALL]
     return jnp.where(run.probe.wanted, of_probe, run.krylov.count + _deadline(task) - run.steps)
 
 
 def goal(task: Task, run: Run) -> Goal:
     """A loose solve will do, until one has found nothing more to gain."""
     last = run.correction
-    enough = jnp.sqrt(_negligible(task, run) * _softest(task, run)) / 2
-    share = jnp.where(last.drowned, 8 * task.problem.eps, last.forcing)
-    return Goal(jnp.maximum(enough, share * last.pull))
+    enough = jnp.sqrt(_negligible(task, run) * _least_curvature(task, run)) / 2
+    share = jnp.where(last.below_rounding, 8 * task.problem.eps, last.forcing)
+    return Goal(jnp.maximum(enough, share * last.gradient_norm))
 
 
 def corrected(task: Task, run: Run, measured: Measured) -> Run:
-    """Sends a correction to the line search, unless corrections have stopped paying."""
+    """Sends a correction to the line search, unless corrections have stopped making progress."""
     k, last = run.krylov, run.correction
     gain = -(run.line.subgradient @ measured.step)
     # Along a flat direction the step has gone as far as the point is large, and the gain says so.
     flat = (k.outcome == int(Outcome.FLAT)) | (k.outcome == int(Outcome.NEGATIVE))
-    unseen = last.unmet**2 / jnp.minimum(_softest(task, run), k.softest)
+    unseen = last.cg_residual**2 / jnp.minimum(_least_curvature(task, run), k.least_curvature)
     bound = jnp.abs(gain) + jnp.where(flat, 0, unseen)
     noise = rounding.of_value(task, run.point.value) + _negligible(task, run)
-    stagnant = last.drowned & (bound <= noise) & (bound > last.gain / 2)
-    # A value near 0 is no yardstick, but a short correction needs none.
-    distance = measured.length + last.unmet / jnp.minimum(_softest(task, run), k.softest)
+    stagnant = last.below_rounding & (bound <= noise) & (bound > last.gain / 2)
+    # A value near 0 gives no error scale, but a short correction needs none.
+    distance = measured.length + last.cg_residual / jnp.minimum(
+        _least_curvature(task, run), k.least_curvature
+    )
     arrived = distance <= task.problem.eps**0.75 * run.size
-    # Where rounding blurs much of the value, a small gain is only luck.
-    blur, excusable = _blur(task, run)
-    resolved = (blur <= _RESOLVED * excusable) | ~task.aim.probed
+    # Where rounding error is much of the value, a small gain is only luck.
+    value_error, rounding_cap = _rounding_error(task, run)
+    resolved = (value_error <= _RESOLVED * rounding_cap) | ~task.inner.probed
     small = (((bound <= _negligible(task, run)) | stagnant) & resolved) | arrived
-    hopeless = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
-    hopeless |= run.steps >= _deadline(task)
+    give_up = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
+    give_up |= run.steps >= _deadline(task)
     curved = task.problem.is_curved or task.problem.ridge is not None
     origin = End(jnp.zeros_like(gain), run.point.value, -jnp.abs(gain))
     return run._replace(
-        phase=select((hopeless, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
+        phase=select((give_up, Phase.NEXT_ROUND), otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.SEARCH),
-        steps=run.steps + ((k.count == 0) & ~hopeless).astype(jnp.int32),
+        steps=run.steps + ((k.count == 0) & ~give_up).astype(jnp.int32),
         evaluations=run.evaluations + int(task.problem.operator is not None),
         residual=bound,
         line=run.line._replace(
-            bias=run.face if curved else run.line.bias,
+            bias=run.h_subgradient if curved else run.line.bias,
             step=measured.step,
             length=jnp.ones_like(gain),
             tries=jnp.zeros_like(run.steps),
@@ -119,14 +121,17 @@ def corrected(task: Task, run: Run, measured: Measured) -> Run:
             gain=bound,
             distance=measured.distance,
             size=run.size,
-            drowned=gain <= noise,
+            below_rounding=gain <= noise,
             small=small,
             # An entry on the very edge of the active set may never settle.
-            final=small & (run.probe.valid | ~task.aim.probed) & (measured.holds | last.small),
-            restless=abs(measured.step) * run.scale.d > abs(run.point.x) * task.problem.eps**0.25,
+            final=small
+            & (run.probe.valid | ~task.inner.probed)
+            & (measured.same_active_set | last.small),
+            unconverged=abs(measured.step) * run.scale.d
+            > abs(run.point.x) * task.problem.eps**0.25,
             travelled=last.travelled + measured.length / run.size,
         ),
-        probe=run.probe._replace(wanted=small & ~run.probe.valid & task.aim.probed),
+        probe=run.probe._replace(wanted=small & ~run.probe.valid & task.inner.probed),
     )
 
 
@@ -136,7 +141,9 @@ def search(task: Task, run: Run) -> Run:
     here = End(line.length, trial.point.value, trial.slope / line.length)
     noise = rounding.of_value(task, run.point.value, run.size)
     rise = here.value - run.point.value
-    sound = (rise <= noise) & ~runaway.is_leap(task, run, trial.point.smooth, trial.tangent)
+    sound = (rise <= noise) & ~divergence.is_below_tangent(
+        task, run, trial.point.smooth, trial.tangent
+    )
     level = jnp.abs(here.slope) <= -_LEVEL * bracket.origin.slope
     falling = sound & (here.slope < 0)
     accepted = falling | (sound & (level | (rise < -noise)))
@@ -160,14 +167,14 @@ def search(task: Task, run: Run) -> Run:
     saddle = run.probe.valid & (run.probe.curvature < -(task.problem.hessian_eps**0.5))
     return run._replace(
         point=choose(accepted, trial.point, run.point),
-        face=choose(accepted & (moved != 1), trial.face, run.face),
+        h_subgradient=choose(accepted & (moved != 1), trial.h_subgradient, run.h_subgradient),
         line=line._replace(length=length, tries=line.tries + 1, moved=moved),
         bracket=Bracket(bracket.origin, low, high),
-        stretch=run.stretch._replace(stale=run.stretch.stale | accepted),
+        stage=run.stage._replace(stale=run.stage.stale | accepted),
         status=select((final & ~saddle, Status.CONVERGED), otherwise=run.status),
         phase=select(
             (~ended, Phase.EVALUATE),
-            (final & saddle, Phase.SURVEY),
+            (final & saddle, Phase.BEGIN_VERIFY),
             (final, Phase.DONE),
             (~correction.small & (moved == 0), Phase.NEXT_ROUND),
             (correction.travelled * moved > 1, Phase.SCALE),

@@ -16,8 +16,8 @@ from nesterov_optax.solve.single import Report, Single
 from nesterov_optax.solve.state import Task, repeat, select
 from nesterov_optax.solve.vector import Vector, choose
 
-_BEYOND = 4  # times the estimate of the largest strength: where the point of rest is solved for
-_TRIES = 12  # such solves; as a rule the first is at rest
+_BEYOND = 4  # times the estimate of λ_max: the strength at which the null model is fitted
+_TRIES = 12  # such solves; as a rule the first has h = 0
 
 
 class Plan(NamedTuple):
@@ -87,7 +87,7 @@ class Sweep(NamedTuple):
         results = jax.lax.map(
             lambda pair: result_of(_at(plan.task, pair[0]), pair[1]), (strengths, outcomes)
         )
-        return Path(strengths, *results), outcomes.marks
+        return Path(strengths, *results), outcomes.diverging
 
 
 def _at(task: Task, strength: jax.Array) -> Task:
@@ -116,40 +116,40 @@ def _next(plan: Plan, sweep: Sweep) -> Sweep:
     )
     if plan.strengths is None:
         sweep, _ = repeat(
-            lambda s: s[1], lambda s: (_sought(plan, s[0]), ~s[1]), (sweep, sweep.tries >= 0)
+            lambda s: s[1], lambda s: (_after_try(plan, s[0]), ~s[1]), (sweep, sweep.tries >= 0)
         )
     strength = jnp.where(sweep.tries < 0, sweep.strengths[sweep.index], sweep.strength)
     resumed = solve.resumed(_at(plan.task, strength), sweep.last.x, sweep.last)
     return sweep._replace(solve=resumed, strength=strength)
 
 
-def _sought(plan: Plan, sweep: Sweep) -> Sweep:
-    """After a try: the strengths if it is at rest, and otherwise a stronger try."""
+def _after_try(plan: Plan, sweep: Sweep) -> Sweep:
+    """After a try: the strengths if it has h = 0, and otherwise a stronger try."""
     last, measuring = sweep.last, sweep.tries == 0
-    least = _least_at_rest(plan.task.problem.prepared(last.x), last)
+    least = _lambda_max(plan.task.problem.prepared(last.x), last)
     found = ~measuring & (least <= sweep.strength) & (least > 0)
     bad_start = last.status == int(Status.NONFINITE)
-    hopeless = bad_start | (least == jnp.inf) | (~measuring & (least == 0))
-    hopeless |= ~found & (sweep.tries == _TRIES)
+    give_up = bad_start | (least == jnp.inf) | (~measuring & (least == 0))
+    give_up |= ~found & (sweep.tries == _TRIES)
     stronger = _BEYOND * jnp.where(
         measuring & (least > 0), least, jnp.maximum(least, sweep.strength)
     )
     statuses = sweep.outcomes.status
     return sweep._replace(
         strength=stronger,
-        # The point of rest is the answer at the largest strength.
-        index=select((hopeless, len(statuses)), (found, 1), otherwise=0),
-        tries=jnp.where(found | hopeless, -1, sweep.tries + 1),
-        strengths=sweep.strengths * jnp.where(hopeless, jnp.nan, jnp.where(found, least, 1)),
+        # The null model, with h = 0, is the answer at the largest strength.
+        index=select((give_up, len(statuses)), (found, 1), otherwise=0),
+        tries=jnp.where(found | give_up, -1, sweep.tries + 1),
+        strengths=sweep.strengths * jnp.where(give_up, jnp.nan, jnp.where(found, least, 1)),
         outcomes=sweep.outcomes._replace(
             status=select(
-                (bad_start, Status.NONFINITE), (hopeless, Status.STALLED), otherwise=statuses
+                (bad_start, Status.NONFINITE), (give_up, Status.STALLED), otherwise=statuses
             )
         ),
     )
 
 
-def _least_at_rest(problem: Problem, at: Outcome) -> jax.Array:
+def _lambda_max(problem: Problem, at: Outcome) -> jax.Array:
     """The least strength at which a step from the point ends where h is 0, or infinity."""
     d, dtype = at.scale.d, problem.layout.dtype
     z = at.x / d - at.gradient * d
@@ -166,6 +166,6 @@ def _least_at_rest(problem: Problem, at: Outcome) -> jax.Array:
     bits, (tiny, huge) = 8 * dtype.itemsize, safe_range(z)
     ends = tuple(np.array(end, dtype).view(f"int{bits}") for end in (tiny, huge))
     least = jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, bits, halve, ends)[1], dtype)
-    # A ridge comes to rest only by underflow.
+    # A ridge reaches h = 0 only by underflow.
     sharp = (least < huge / 2) & (penalty(least / 2) > tiny**0.75)
     return jnp.where(least < 2 * tiny, 0, jnp.where(sharp, least, jnp.inf))

@@ -1,4 +1,4 @@
-"""The phases that look to both sides of a would-be answer, along its softest direction.
+"""The phases that test both sides of a candidate solution, in the direction of least curvature.
 
 Just beyond the tolerance, the objective must rise there. That fails at a saddle or an inflection,
 and wherever the gradient is only rounding noise.
@@ -15,8 +15,8 @@ from nesterov_optax.solve.state import Line, Phase, Run, Sides, Task, select
 from nesterov_optax.solve.vector import choose, where
 
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
-_LOOKS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
-_WALL = 0.25  # of the slope that the curvature predicts
+_OFFSETS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
+_MIN_SLOPE = 0.25  # of the slope that the curvature predicts
 _NEARER = 0.7  # of a side's steepest slope: the most at its innermost point, where a parabola has ⅜
 _JITTER = 64  # eps: enough to change every rounding error, and too little for anything else
 _STEADY = 2  # falling slopes within this factor of each other are no noise
@@ -31,29 +31,31 @@ def unseen(dtype: DType) -> Sides:
     )
 
 
-def _is_soft(task: Task, run: Run) -> jax.Array:
+def _has_low_curvature(task: Task, run: Run) -> jax.Array:
     """Whether rounding noise could pass for the probe's curvature."""
     return run.probe.curvature < task.problem.eps**0.5  # type: ignore[no-any-return]
 
 
-def _look(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
-    """Along a soft direction the rounding errors could repeat, so each point strays from it."""
+def _test_point(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
+    """At low curvature the rounding errors could repeat, so each point is jittered."""
     d = run.scale.d
-    length = jnp.asarray(_LOOKS, run.size.dtype)[index % len(_LOOKS)]
+    length = jnp.asarray(_OFFSETS, run.size.dtype)[index % len(_OFFSETS)]
     terms = jnp.maximum(run.size, rounding.term_size(task, run))
-    stray = jnp.where(_is_soft(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0)
-    jitter = where(run.free & ~run.scale.blank, run.scale.unweighted(d.random(index)), 0)
-    return line._replace(jitter=jitter * stray, length=length, tries=index)
+    jitter_size = jnp.where(
+        _has_low_curvature(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0
+    )
+    jitter = where(run.free & ~run.scale.uncurved, run.scale.unweighted(d.random(index)), 0)
+    return line._replace(jitter=jitter * jitter_size, length=length, tries=index)
 
 
-def survey(task: Task, run: Run) -> Run:
-    """Lays the line."""
+def begin_verify(task: Task, run: Run) -> Run:
+    """Sets up the line of test points."""
     reach = jnp.maximum(stopping.tolerances(task).near, 2 * run.correction.noise)
     reach *= extent(run.correction.size, run.point.value)
     step = run.probe.direction * reach
     line = run.line._replace(origin=run.point.x / run.scale.d, step=step, moved=reach)
     return run._replace(
-        line=_look(task, run, line, jnp.zeros_like(run.steps)),
+        line=_test_point(task, run, line, jnp.zeros_like(run.steps)),
         sides=unseen(reach.dtype),
         phase=select(otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.VERIFY),
@@ -68,22 +70,24 @@ def verify(task: Task, run: Run) -> Run:
     predicted = probe.curvature * distance * distance
     rise = trial.point.value - run.point.value
     noise = rounding.of_value(task, run.point.value, run.size)
-    parabolic = jnp.abs(trial.slope - predicted) < _WALL * jnp.abs(predicted)
+    parabolic = jnp.abs(trial.slope - predicted) < _MIN_SLOPE * jnp.abs(predicted)
     lower = (trial.slope < 0) & ((rise < -noise) | (parabolic & (rise <= noise)))
 
     # A gradient that saturates, as Huber's does, need only exceed the one that is left here.
     left = jnp.maximum(correction.distance, task.problem.eps * run.size)
-    wall = probe.curvature * distance * jnp.minimum(_WALL * distance, left / _WALL)
+    min_slope = probe.curvature * distance * jnp.minimum(_MIN_SLOPE * distance, left / _MIN_SLOPE)
     blocked = jnp.isinf(probe.curvature) | jnp.isinf(trial.point.value)
-    rising = blocked | (trial.slope >= wall)
+    rising = blocked | (trial.slope >= min_slope)
     # Only on a parabola is it certain that rounding, and not a change of curvature, held Newton up.
     needs_parabola = correction.size > run.size
-    sound = probe.flat | blocked | ((trial.slope >= -wall) & (parabolic | ~needs_parabola))
+    sound = probe.flat | blocked | ((trial.slope >= -min_slope) & (parabolic | ~needs_parabola))
     side, outward = jnp.array([1, -1], distance.dtype) * line.length > 0, trial.slope / distance
-    # Along a soft direction, where noise could pass, the slope must also grow with the distance.
-    soft = _is_soft(task, run)
-    innermost = jnp.abs(line.length) == _LOOKS[-2]
-    steepening = ~side | (outward <= _NEARER * sides.greatest) | blocked | ~soft | ~innermost
+    # At low curvature, where noise could pass, the slope must also grow with the distance.
+    low_curvature = _has_low_curvature(task, run)
+    innermost = jnp.abs(line.length) == _OFFSETS[-2]
+    steepening = (
+        ~side | (outward <= _NEARER * sides.greatest) | blocked | ~low_curvature | ~innermost
+    )
     sides = Sides(
         rising=sides.rising & (rising | ~side) & steepening,
         parabolic=sides.parabolic & (parabolic | blocked | ~side),
@@ -92,16 +96,16 @@ def verify(task: Task, run: Run) -> Run:
     )
     tilted = jnp.any(sides.least > _STEADY * sides.greatest)
 
-    # One wall is enough at the edge of a plateau, but along a soft direction it must be clear.
-    walled = jnp.all(sides.rising) | jnp.any(sides.rising & (sides.parabolic | ~soft))
-    last = line.tries == len(_LOOKS) - 1
-    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, walled)
+    # One rising side is enough at a plateau's edge, but at low curvature it must be parabolic.
+    rises = jnp.all(sides.rising) | jnp.any(sides.rising & (sides.parabolic | ~low_curvature))
+    last = line.tries == len(_OFFSETS) - 1
+    passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, rises)
     passed &= run.point.value <= run.start_value + noise + task.problem.eps * run.size * run.size
     return run._replace(
         point=choose(lower, trial.point, run.point),
-        line=_look(task, run, line, line.tries + 1),
+        line=_test_point(task, run, line, line.tries + 1),
         sides=sides,
-        stretch=run.stretch._replace(stale=run.stretch.stale | lower),
+        stage=run.stage._replace(stale=run.stage.stale | lower),
         status=select((passed, Status.CONVERGED), otherwise=run.status),
         phase=select(
             (passed, Phase.DONE),

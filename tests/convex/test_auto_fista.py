@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
 from nesterov_optax import prox
-from nesterov_optax.convex import _line_search, _safeguard
-from nesterov_optax.convex._largest import largest_of_each
+from nesterov_optax.convex import line_search, safeguard
+from nesterov_optax.convex.largest import largest_of_each
 from tests import problems
 
 
@@ -106,7 +106,7 @@ def test_with_no_finite_point_it_gives_nan():
 
 
 @pytest.mark.parametrize("operator", [prox.box(0.5, 2.0), prox.l1(9.0), prox.simplex(), None])
-def test_it_stays_at_a_solution_for_ever(operator):
+def test_it_stays_at_a_solution(operator):
     _, states = history(lambda x: jnp.sum((x - jnp.array([3, 0])) ** 2), np.ones(2), 5000, operator)
     assert np.abs(states.iterate[100:] - states.iterate[100]).max() < 1e-4
 
@@ -136,17 +136,17 @@ def test_the_safeguards_premises(draw, x64):
 
 def test_the_safeguard_rescues_a_broken_acceleration(monkeypatch, x64):
     """With τ at twice the truth, accelerated steps cross the valley and gain nothing."""
-    honest = _line_search.secant_of
+    original = line_search.secant_of
 
     def doubled(trial, state):
-        secant = honest(trial, state)
+        secant = original(trial, state)
         factor = jnp.where(state.safeguard.active, 1, 2)
         return secant._replace(line_minimum=factor * secant.line_minimum)
 
     def error():
         return np.abs(history(lambda x: x**2 / 2, 1.0, 3000)[1].anchor[-10:]).max()
 
-    monkeypatch.setattr(_line_search, "secant_of", doubled)
+    monkeypatch.setattr(line_search, "secant_of", doubled)
     assert error() < 1e-6
-    monkeypatch.setattr(_safeguard, "_FIRST_PATIENCE", 10**6)
+    monkeypatch.setattr(safeguard, "_FIRST_PATIENCE", 10**6)
     assert error() > 1e-2

@@ -105,16 +105,16 @@ def test_a_sparse_matrix_acts_like_a_dense_one(function):
     jax.tree.map(functools.partial(assert_allclose, rtol=1e-3, atol=1e-3), found, expected)
 
 
-def test_higher_derivatives_and_lanes(x64):
+def test_higher_derivatives_and_vmap(x64):
     at = jnp.asarray(W.copy())  # JAX would keep the float64 conversion of `W` itself
 
     def derivatives(x):
         f = traced(lambda w, x: jnp.logaddexp(0, x @ w).sum(), at, (x,)).__call__
         third = jax.grad(lambda w: jax.linearize(jax.grad(f), w)[1](at) @ w)
         chosen = jax.vmap(lambda w: jax.lax.cond(w[0] > 0, f, jnp.sum, w))
-        lanes = np.stack([W, -W])
+        batch = np.stack([W, -W])
         return jax.jit(
-            lambda: (jax.hessian(f)(at), third(at), jax.grad(lambda w: chosen(w).sum())(lanes))
+            lambda: (jax.hessian(f)(at), third(at), jax.grad(lambda w: chosen(w).sum())(batch))
         )()
 
     found, expected = derivatives(sparse.csr_array(X)), derivatives(X)
@@ -173,10 +173,10 @@ def test_a_sparse_lasso_its_derivative_and_its_second_call(x64):
 
     x = sparse.csc_matrix(X)
     w = np.asarray(solve(x).params)
-    active, pull = w != 0, X.T @ (Y - X @ w) / 30
+    active, correlation = w != 0, X.T @ (Y - X @ w) / 30
     assert 0 < active.sum() < 19
-    assert_allclose(pull[active], 0.05 * np.sign(w[active]), rtol=1e-8)
-    assert np.all(abs(pull[~active]) <= 0.05)
+    assert_allclose(correlation[active], 0.05 * np.sign(w[active]), rtol=1e-8)
+    assert np.all(abs(correlation[~active]) <= 0.05)
     with counting_compilations() as compilations:
         doubled = solve(2 * x, 0.1).params
     assert not compilations

@@ -43,7 +43,7 @@ def test_separated_data(loss, eps):
 @pytest.mark.parametrize("loss", [logistic, softplus, poisson])
 @pytest.mark.parametrize("baseline", [False, True])
 def test_a_rare_category_with_one_outcome(loss, baseline, eps):
-    """As the baseline of the dummies, it runs away along no single axis."""
+    """As the baseline of the dummies, it diverges along no single axis."""
     for seed in range(12):
         rng = np.random.default_rng(seed)
         rare, z = np.arange(2000) < rng.choice([1, 3, 100]), rng.normal(size=2000)
@@ -55,7 +55,7 @@ def test_a_rare_category_with_one_outcome(loss, baseline, eps):
 
 
 MATRIX = np.random.default_rng(0).normal(size=(5, 10))
-ENDLESS = {
+NO_MINIMIZER = {
     "exponential": lambda x: jnp.exp(-x).sum(),
     "linear": lambda x: x.sum(),
     "concave": lambda x: -x @ x,
@@ -68,7 +68,7 @@ ENDLESS = {
 }
 
 
-@pytest.mark.parametrize("fun", ENDLESS.values(), ids=ENDLESS.keys())
+@pytest.mark.parametrize("fun", NO_MINIMIZER.values(), ids=NO_MINIMIZER.keys())
 def test_an_objective_that_keeps_falling(fun, eps):
     result = nag.minimize(fun, np.ones(10), throw=False)
     assert result.status == Status.NO_MINIMIZER

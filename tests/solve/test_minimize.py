@@ -116,7 +116,7 @@ def budgeted(max_steps, throw=True):
 def test_failure_under_transformations():
     with pytest.raises(jax.errors.JaxRuntimeError, match="MAX_STEPS after 3 steps"):
         jax.jit(lambda n: budgeted(n).params)(3).block_until_ready()
-    with pytest.raises(Exception, match=r"in 1 of 2 lanes, first in \[1\]"):
+    with pytest.raises(Exception, match=r"in 1 of 2 batch elements, first in \[1\]"):
         jax.block_until_ready(jax.vmap(budgeted)(jnp.array([999, 3])))
     quiet = jax.jit(jax.vmap(partial(budgeted, throw=False)))
     assert quiet(jnp.array([999, 3])).status.tolist() == [Status.CONVERGED, Status.MAX_STEPS]

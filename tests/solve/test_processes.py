@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, python
 
-ENDLESS = """
+LONG_SOLVE = """
 import jax, jax.numpy as jnp, numpy as np, signal, sys
 import nesterov_optax as nag
 
@@ -32,7 +32,7 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize("progress", [False, True])
 def test_ctrl_c_stops_a_long_solve(progress):
     """The solve would take hours. Afterwards the device is free for another."""
-    command = [sys.executable, "-c", ENDLESS % progress]
+    command = [sys.executable, "-c", LONG_SOLVE % progress]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "compiled\n"

@@ -66,17 +66,17 @@ def test_a_solution_at_zero(method, eps):
 
 
 @pytest.mark.parametrize("factory", [nag.fista, nag.pogm])
-def test_a_rate_too_small_or_too_large_leaves_the_work_to_newton(factory, eps):
+def test_a_step_size_too_small_or_too_large_leaves_the_work_to_newton(factory, eps):
     for start, rate in [(ZEROS, 1e-30), (ZEROS + 1, 1e-30), (ZEROS, 3.0), (ZEROS, 1e20)]:
         assert_solved(solve(start, method=partial(factory, rate)), eps)
 
 
-def test_a_fixed_rate_is_in_the_users_units(x64):
+def test_a_fixed_step_size_is_in_the_users_units(x64):
     found = solve(ZEROS, method=partial(nag.fista, 0.5), max_steps=5, throw=False).params
     assert_allclose(found, nag.trajectory(nag.fista(0.5), squares, ZEROS, steps=5).params[-1])
 
 
-def test_a_fixed_rate_converges_where_rounding_freezes_it():
+def test_a_fixed_step_size_converges_where_rounding_freezes_it():
     curvatures = np.logspace(-2, 0, 10)
     result = nag.minimize(lambda x: curvatures @ (x - 1) ** 2 / 2, ZEROS, method=FIXED[0])
     assert_allclose(result.params, 1, atol=1e-4)

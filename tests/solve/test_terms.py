@@ -73,7 +73,7 @@ def test_linear_programs_end_as_highs_says(eps):
             assert_allclose(prices, -truth.ineqlin.marginals, rtol=1e-2, atol=1e-3)
         endings.append(truth.status)
     assert set(endings) == set(status_of)
-    # A cheap column with a tiny coefficient goes far, but not without end.
+    # A cheap column with a tiny coefficient goes far, but stays bounded.
     a = np.diag([1.0, 1, 1, 1e-6])
     far = linear_program(np.array([-1, -1, -1, -1e-4]), a, np.full(4, -np.inf), np.ones(4))
     assert_allclose(far.params, [1, 1, 1, 1e6], rtol=1e-3)
@@ -197,7 +197,7 @@ def test_affine_functions_are_recognized(function):
         ({"terms": [(lambda w, x: x @ w, prox.l1(1.0))]}, r"`\*args`"),
         (
             {"terms": [(jnp.diff, prox.l1(1.0))], "method": functools.partial(nag.fista, 0.1)},
-            "fixed rate",
+            "fixed step size",
         ),
     ],
 )
@@ -237,7 +237,7 @@ def test_control_that_float32_cannot_resolve_fails():
 
 
 @pytest.mark.parametrize("label", [0, 1])
-def test_a_category_with_one_label_runs_away_under_constraints(label):
+def test_a_category_with_one_label_diverges_under_constraints(label):
     rng = np.random.default_rng(0)
     x = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 8]
     y = np.where(x[:, 3] == 1, label, rng.random(200) < 0.5)

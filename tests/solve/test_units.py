@@ -91,8 +91,8 @@ def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
         truth = np.r_[rng.uniform(0.5, 1, 4), 0, 0] / lengths
         truth /= truth.sum()
         x = rng.normal(size=(50, 6)) * lengths
-        pull = lengths.min() * (truth @ lengths) / 10 * np.r_[1, 1, 1, 1, 0.5, 0.2]
-        y = x @ truth + 50 * np.linalg.pinv(x.T) @ pull
+        subgradient = lengths.min() * (truth @ lengths) / 10 * np.r_[1, 1, 1, 1, 0.5, 0.2]
+        y = x @ truth + 50 * np.linalg.pinv(x.T) @ subgradient
         found = nag.minimize(squares, np.zeros(6), x, y, prox=operator).params
         assert_allclose(
             found * lengths, truth * lengths, atol=allowed(eps) * (truth @ lengths) / 10
@@ -109,10 +109,10 @@ def test_a_norm_of_columns_of_any_size(kind, eps):
         x = (rng.normal(size=(50, 8)) + rng.uniform(0, 3, 8)) * lengths.ravel()
         axis, strength = (1 if kind == "group_l2" else None), lengths.min() / 10
         norms = np.linalg.norm(truth, axis=axis, keepdims=True)
-        pull = strength * truth / np.where(norms > 0, norms, 1)
+        subgradient = strength * truth / np.where(norms > 0, norms, 1)
         y = (
             x @ truth.ravel()
-            + 50 * np.linalg.pinv((x / lengths.ravel()).T) @ (pull / lengths).ravel()
+            + 50 * np.linalg.pinv((x / lengths.ravel()).T) @ (subgradient / lengths).ravel()
         )
         operator = prox.group_l2(strength) if kind == "group_l2" else prox.l2_ball(norms.item())
         found = nag.minimize(blended, 0 * truth, x, y, 1.0, 1.0, prox=operator).params
@@ -229,7 +229,7 @@ def test_float32_says_when_it_cannot_resolve_the_answer():
 
 
 def test_a_gram_matrix_gives_the_right_answer_or_fails(eps):
-    """Its gradient rounds to exactly 0 along a whole stretch of the valley."""
+    """Its gradient rounds to exactly 0 along a whole segment of the valley."""
     for seed, condition in itertools.product(range(20), np.array([1e-4, 1e-2, 0.1, 0.3]) / eps):
         rng = np.random.default_rng(seed)
         rotation = np.linalg.qr(rng.normal(size=(3, 3)))[0]

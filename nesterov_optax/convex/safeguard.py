@@ -8,25 +8,25 @@ import optax
 
 from nesterov_optax._core.trees import Tree, scalar_dtype
 
-_FIRST_PATIENCE = 200  # steps without a record; long, since a safe run loses the momentum
+_FIRST_PATIENCE = 200  # steps without a record; long, since a safe phase loses the momentum
 _MAX_PATIENCE = 2**29  # so that doubling it fits in an int32
-_SAFE_SHARE = 20  # the patience over a safe run's length, which keeps its cost near 5%
-_MAX_GROWTH = 1e3  # of the refuge over the record point; the proof needs some bound
+_SAFE_SHARE = 20  # the patience over a safe phase's length, which keeps its cost near 5%
+_MAX_GROWTH = 1e3  # of the fallback point over the record point; the proof needs some bound
 
 
 class Safeguard(NamedTuple):
-    """A record is a residual of at most half the last record."""
+    """A record is a residual below half the last record. A safe phase has no momentum."""
 
-    refuge: Tree  # the last accepted point that was not far larger than the record point
+    refuge: Tree  # the fallback: the last accepted point not far larger than the record point
     record_size: jax.Array  # the largest entry of the point that set the record
     record_residual: jax.Array
-    waited: jax.Array  # steps since the last record or safe run
-    patience: jax.Array  # how many of those bring on a safe run
+    waited: jax.Array  # steps since the last record or safe phase
+    patience: jax.Array  # how many of those start a safe phase
     safe_steps: jax.Array  # how many remain
 
     @property
     def active(self) -> jax.Array:
-        """Whether a safe run is under way."""
+        """Whether a safe phase is under way."""
         return self.safe_steps > 0
 
 
@@ -50,7 +50,7 @@ def observe(
     accepted: jax.Array,
     full_step: jax.Array,
 ) -> tuple[Safeguard, jax.Array]:
-    """Returns the next state, and whether the method must go back to the refuge.
+    """Returns the next state, and whether the method must return to the fallback point.
 
     Args:
         guard: The current state.
@@ -58,7 +58,7 @@ def observe(
         size: Its largest entry.
         residual: A bound on the norm of a subgradient there, or infinity.
         accepted: Whether the method goes on from `point`.
-        full_step: Whether the step was long enough to count towards a safe run.
+        full_step: Whether the step was long enough to count towards a safe phase.
     """
     record = residual < guard.record_residual / 2
     record_size = jnp.where(record, size, guard.record_size)

@@ -8,20 +8,20 @@ from nesterov_optax.solve import rounding
 from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
 
-_LEAP = 0.01  # of the tangent's fall: more than rounding adds to it
-_FAR_OUT = 1e3  # times the start and its value: a solve that ends here may have run away
+_TANGENT_SLACK = 0.01  # of the tangent's fall: more than rounding adds to it
+_FAR_OUT = 1e3  # times the start and its value: a solve that ends here may have diverged
 
 
-def is_leap(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
+def is_below_tangent(task: Task, run: Run, smooth: jax.Array, tangent: jax.Array) -> jax.Array:
     """Whether f has fallen below its tangent at the point, although it has shown no concavity.
 
     A step has then crossed a pole or a ridge, as one does that makes a scale parameter negative.
     """
-    slack = _LEAP * jnp.abs(tangent) + rounding.of_value(task, run.point.value, run.size)
+    slack = _TANGENT_SLACK * jnp.abs(tangent) + rounding.of_value(task, run.point.value, run.size)
     return ~run.concave & (smooth - run.point.smooth < tangent - slack)
 
 
-def has_run_away(task: Task, run: Run, stalled: bool = False) -> jax.Array:
+def has_diverged(task: Task, run: Run, stalled: bool = False) -> jax.Array:
     """Whether the point is about to overflow, or has come down a slope that never curved.
 
     Rounding may stall a solve on such a slope before the slope is known to be quite straight.

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Tree, copied, scalar_dtype, zeros
-from nesterov_optax.convex import _safeguard, method
+from nesterov_optax.convex import method, safeguard
+from nesterov_optax.convex.safeguard import Safeguard
 from nesterov_optax.points import Request
 from nesterov_optax.prox.base import HasProx
 
@@ -25,7 +26,7 @@ class AutoFistaState(NamedTuple):
     move_length: jax.Array  # ‖d‖, the unit of all inner products, which keeps them in range
     move_descent: jax.Array  # −s/‖d‖² times the slope of f + h along d, at the anchor
     move_inertia: jax.Array  # the length of the move's momentum term, over ‖d‖
-    safeguard: _safeguard.Safeguard
+    safeguard: Safeguard
     has_prox: HasProx | None
 
     def layout(self) -> Tree:
@@ -51,6 +52,6 @@ def start(params: Tree, has_prox: HasProx | None) -> AutoFistaState:
         move_length=jnp.ones((), dtype),
         move_descent=jnp.zeros((), dtype),
         move_inertia=jnp.zeros((), dtype),
-        safeguard=_safeguard.start(copied(params)),
+        safeguard=safeguard.start(copied(params)),
         has_prox=has_prox,
     )

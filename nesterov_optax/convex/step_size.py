@@ -5,21 +5,21 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.trees import epsilon
 from nesterov_optax._core.vectors import first_that_holds, ratio, safe_range
-from nesterov_optax.convex._auto_state import AutoFistaState
-from nesterov_optax.convex._line_search import (
+from nesterov_optax.convex.auto_state import AutoFistaState
+from nesterov_optax.convex.line_search import (
     SUFFICIENT_DECREASE,
     TOO_SHORT,
+    Decision,
     Parabola,
     Secant,
     Trial,
-    Verdict,
 )
 
 _FIRST_MOVE = 2**-13  # of the parameters: short, yet a thousand roundings of float32
 _TARGET = (
     0.7  # τ, a slight overshoot: interpolating damps the anchor's error, extrapolating may not
 )
-_SAFE_TARGET = 2 * SUFFICIENT_DECREASE  # τ in a safe run, with room for the curvature to double
+_SAFE_TARGET = 2 * SUFFICIENT_DECREASE  # τ in a safe phase, with room for the curvature to double
 
 # Factors on s.
 _DRIFT = (0.5, 2)  # τ varies much between steps, so s follows only the fourth root of this
@@ -31,10 +31,10 @@ _TOO_HIGH = 0.2  # at most, where the values show an overshoot that τ understat
 
 
 def growth(
-    trial: Trial, secant: Secant, parabola: Parabola, verdict: Verdict, state: AutoFistaState
+    trial: Trial, secant: Secant, parabola: Parabola, decision: Decision, state: AutoFistaState
 ) -> jax.Array:
     """The factor on s."""
-    safe, measured, too_short = state.safeguard.active, state.anchor_is_measured, verdict.too_short
+    safe, measured, too_short = state.safeguard.active, state.anchor_is_measured, decision.too_short
     ideal = jnp.nan_to_num(secant.line_minimum) / jnp.where(safe, _SAFE_TARGET, _TARGET)
     ideal = jnp.where(parabola.too_high, jnp.minimum(ideal, _TOO_HIGH), ideal)
     least = jnp.where(measured, _HARD_BACKTRACK, _SOFT_BACKTRACK)
@@ -44,8 +44,8 @@ def growth(
     return first_that_holds(
         (~state.probing, 1.0),
         (~trial.usable, _HARD_BACKTRACK),
-        (verdict.retried, jnp.clip(ideal, *_RETRY)),
-        (verdict.too_long, jnp.clip(ideal, least, _BACKTRACK)),
+        (decision.retried, jnp.clip(ideal, *_RETRY)),
+        (decision.too_long, jnp.clip(ideal, least, _BACKTRACK)),
         (too_short & secant.steep & ~measured, _BACKTRACK),  # the move before this was too long
         (too_short & stationary, 1.0),
         (too_short, jnp.where(safe, TOO_SHORT / _SAFE_TARGET, TOO_SHORT)),

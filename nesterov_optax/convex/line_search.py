@@ -11,8 +11,8 @@ import optax
 
 from nesterov_optax._core.trees import Scalar, Tree, epsilon
 from nesterov_optax._core.vectors import combine, dots, ratio, root
-from nesterov_optax.convex._auto_state import AutoFistaState
-from nesterov_optax.convex._largest import largest_of_each
+from nesterov_optax.convex.auto_state import AutoFistaState
+from nesterov_optax.convex.largest import largest_of_each
 
 # Bounds on τ, the place of the minimum along the move: 0 is the anchor and 1 is y.
 _TOO_LONG = 1e-3  # below this, the secant spans too much to be trusted
@@ -129,7 +129,7 @@ def fit_parabola(trial: Trial, secant: Secant, state: AutoFistaState) -> Parabol
     )
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """A move that is neither accepted nor retried is rejected, and the momentum restarts."""
 
     accepted: jax.Array  # the anchor goes to y, or to the line minimum
@@ -138,7 +138,7 @@ class Verdict(NamedTuple):
     too_short: jax.Array
 
 
-def judge(trial: Trial, secant: Secant, parabola: Parabola, state: AutoFistaState) -> Verdict:
+def judge(trial: Trial, secant: Secant, parabola: Parabola, state: AutoFistaState) -> Decision:
     tau, safe = secant.line_minimum, state.safeguard.active
     too_long = ~(tau >= jnp.where(safe, SUFFICIENT_DECREASE, _TOO_LONG)) | parabola.too_high
     too_short = tau > TOO_SHORT
@@ -147,4 +147,4 @@ def judge(trial: Trial, secant: Secant, parabola: Parabola, state: AutoFistaStat
     retried = state.probing & may_retry & (too_long | (too_short & ~state.anchor_is_measured))
     too_long |= parabola.misfit & (tau < _ASCENT)
     accepted = trial.usable & ~retried & ~(state.probing & too_long)
-    return Verdict(accepted, retried, too_long, too_short)
+    return Decision(accepted, retried, too_long, too_short)
