@@ -1,23 +1,36 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# `oldest` has the least versions that pyproject.toml allows, in a virtual environment of its own.
+ENVIRONMENT ?= newest
+VENV := $(if $(filter oldest,$(ENVIRONMENT)),.venv-oldest,.venv)
+CONSTRAINTS := $(if $(filter oldest,$(ENVIRONMENT)),--constraint .ci/oldest.txt)
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-quick test-oldest lint docs notebooks bench
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/nesterov-optax train $(ARGS)
 
-test: .venv/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-lint: .venv/.dev
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -m quick $(ARGS)
+
+test-oldest:
+	$(MAKE) test ENVIRONMENT=oldest
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: .venv/.dev
+docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/.bench
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m tests.test_notebooks
+
+bench: $(VENV)/.bench
 	$(BIN)/python -m bench.step
 	$(BIN)/python -m bench.outer
 	$(BIN)/python -m bench.convex
@@ -28,9 +41,9 @@ bench: .venv/.bench
 	$(BIN)/python -m bench.structured
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra, so that the demo does not wait for the development tools.
-.venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+$(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[$*]"
 	touch $@

@@ -6,7 +6,7 @@ validation:
 nav:
   - index.md
   - Training: [two-points.md, averaging.md, tuning.md, migrating.md, flax.md, sparse-training.md, accelerate.md, step-cost.md]
-  - Convex problems:
+  - Fitting:
     - solving.md
     - recipes.md
     - operators.md
@@ -17,8 +17,8 @@ nav:
     - auto-fista.md
     - convex-benchmarks.md
     - structured-benchmarks.md
-  - Seeing the method: [commands.md, diagnostics.md]
-  - Reference: [api.md, development.md]
+  - Learning: [commands.md, diagnostics.md]
+  - Reference: [api.md]
 plugins:
   - search
   - mkdocstrings:

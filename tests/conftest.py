@@ -13,10 +13,15 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 # Most tests spend their time compiling. Those of numerical reliability ask for `optimized`.
 jax.config.update("jax_disable_most_optimizations", True)
+# These passes only speed up long loops, and take a third of the solver's compilation.
+LOOP_PASSES = (
+    "simplify-while-loops,while-loop-invariant-code-motion,small-while-loop-hoisting,"
+    "cpu-parallel-task-assigner"
+)
+FLAGS = [f"--xla_disable_hlo_passes={LOOP_PASSES}", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):  # the older emitters take half the time
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    )
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None

@@ -23,6 +23,7 @@ COLLECTIVE = re.compile(
 )
 START = {"w": np.linspace(-2, 3, 48, dtype="f").reshape(8, 6), "b": np.linspace(1, 2, 8, dtype="f")}
 SPECS = {"w": P("rows", "columns"), "b": P("rows")}
+EVERY_PASS = {"xla_disable_hlo_passes": "none"}  # the tests turn some off
 PERIOD, RATE, MOMENTUM = 3, 0.7, 0.6
 
 
@@ -146,7 +147,7 @@ def check_diloco(axis_type):
     check_replicas(step, params, state, targets, lambda x: gathered(mesh, x))
 
     # The one collective is in the body of a loop, not in the code that every step runs.
-    program = step.lower(params, state, targets).compile().as_text()
+    program = step.lower(params, state, targets).compile(EVERY_PASS).as_text()
     talking = [part for part in program.split("\n\n") if COLLECTIVE.search(part)]
     assert len(talking) == 1
     assert f"body={talking[0].split()[0]}" in program

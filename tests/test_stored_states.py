@@ -136,7 +136,7 @@ HARD_RUNS = {
     "auto_fista_barrier": HardRun(
         lambda x: jnp.sum(10 * x - jnp.log(x)), np.array([20.0, 1.0, 3.0]), nag.prox.l1(0.5), 40
     ),
-    # It retries moves, and stalls for long enough to make a safe run.
+    # It retries moves, and stalls for long enough to make a safe phase.
     "auto_fista_stall": HardRun(lambda x: CURVATURES @ x**2 / 2, 1 / CURVATURES, None, 230),
 }
 

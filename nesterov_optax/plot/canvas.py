@@ -23,7 +23,7 @@ METHOD_COLOURS = {
     "heavy ball": COLOURS[1],
     **dict.fromkeys(["sgd", "gradient descent"], COLOURS[2]),
     **dict.fromkeys(["adam", "adamw"], COLOURS[3]),
-    "averaged adamw": COLOURS[4],
+    **dict.fromkeys(["average", "averaged adamw"], COLOURS[4]),
     "nadamw": COLOURS[5],
     **dict.fromkeys(["accelerate", "accelerate adamw", "accelerated adamw"], COLOURS[6]),
     # From Paul Tol's muted palette, which suits those readers too.

@@ -1,6 +1,6 @@
 """Finds the blocks of neighbours that a weighted fit along a chain fuses.
 
-    minimize  Σ mass·(x − y)²/2 + Σ pull·x + Σ rise·max(Δx, 0) + Σ fall·max(−Δx, 0)
+    minimize  Σ mass·(x − y)²/2 + Σ slope·x + Σ rise·max(Δx, 0) + Σ fall·max(−Δx, 0)
 
 Which entries of the answer exceed a level is a minimum cut, and on a chain two scans find it
 (Hochbaum, 2001; Chambolle and Darbon, 2009). Each round cuts every block at its own mean, until
@@ -27,7 +27,7 @@ class Chain(NamedTuple):
 
     y: jax.Array
     mass: jax.Array
-    pull: jax.Array
+    slope: jax.Array
     rise: jax.Array
     fall: jax.Array
 
@@ -68,9 +68,9 @@ def _levels(chain: Chain, links: jax.Array, side: Any) -> jax.Array:
         return (sums, (sums - total) - terms), (moment + push + side * margin) / mass
 
     moment = chain.mass * chain.y
-    sizes = jnp.abs(moment) + jnp.abs(chain.pull)
-    # Pushes have a sum of their own, so that two that cancel do not drown the moments.
-    terms = jnp.stack([chain.mass, moment - chain.pull, sizes, chain.pushes(links)], -1)
+    sizes = jnp.abs(moment) + jnp.abs(chain.slope)
+    # Pushes have a sum of their own, so that two that cancel do not round the moments away.
+    terms = jnp.stack([chain.mass, moment - chain.slope, sizes, chain.pushes(links)], -1)
     zeros = jnp.zeros_like(terms[0])
     levels = jax.lax.scan(add, (zeros, zeros), (links != FUSED, terms), reverse=True)[1]
     return _spread(levels, starts_of(links))
@@ -81,7 +81,7 @@ def _cut(chain: Chain, links: jax.Array, level: jax.Array) -> jax.Array:
     before = jnp.roll(links, 1)
     # A free end is a rise whose force is taken back.
     ends = jnp.where(links == END, chain.rise, 0) - jnp.where(before == END, chain.rise, 0)
-    costs = chain.mass * (level - chain.y) + chain.pull + ends
+    costs = chain.mass * (level - chain.y) + chain.slope + ends
 
     def forward(carry: tuple[Any, Any], entry: tuple[Any, ...]) -> tuple[Any, Any]:
         """What it costs to put an entry above, if the next is above, and if the next is not."""
@@ -114,7 +114,7 @@ def fuse(
         chain: The problem.
         links: The cuts that are known.
         floor: Entries below it may be left in one block.
-        arrange: For a chain whose entries may trade places within a block, leaving their `pull`
+        arrange: For a chain whose entries may trade places within a block, leaving their `slope`
             behind. From the chain, its order, the links and the level, it gives the next order.
     """
     chain = jax.lax.stop_gradient(chain)
@@ -145,8 +145,8 @@ def block_values(chain: Chain, links: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(terms, ids, len(ids), indices_are_sorted=True)
 
     # Each change is 0, and is there for its derivative. The masses are constants.
-    y, pull, pushes = (
-        x - jax.lax.stop_gradient(x) for x in (chain.y, chain.pull, chain.pushes(links))
+    y, slope, pushes = (
+        x - jax.lax.stop_gradient(x) for x in (chain.y, chain.slope, chain.pushes(links))
     )
     mass = jax.lax.stop_gradient(chain.mass)
-    return level + (total(mass * y - pull) + total(pushes))[ids] / total(mass)[ids]
+    return level + (total(mass * y - slope) + total(pushes))[ids] / total(mass)[ids]

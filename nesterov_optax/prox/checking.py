@@ -111,9 +111,9 @@ def _check_at(apply: _Apply, z: Any, direction: Any, eps: float, tiny: float) ->
         for q, h_of_q in (_finite(apply, *rival, where) for rival in rivals):
             terms = (_norm(z) + _norm(p) + _norm(q)) ** 2 + step * (abs(h) + abs(h_of_q))
             allowed = _ROUNDING * (eps * terms + step * z.size * tiny)
-            pull, rise = float(np.vdot(z - p, q - p).real), step * (h_of_q - h)
-            if pull - rise > allowed:
-                cause = _cause(uses_step, pull, rise, has_value=bool(h or h_of_q))
+            implied, rise = float(np.vdot(z - p, q - p).real), step * (h_of_q - h)
+            if implied - rise > allowed:
+                cause = _cause(uses_step, implied, rise, has_value=bool(h or h_of_q))
                 raise ValueError(f"{cause} That is {where}, and at step {step:.1g}.")
 
 
@@ -136,7 +136,7 @@ def _step_to_move(apply: _Apply, z: Any, start: Any, distance: float) -> float:
     return 2.0**high
 
 
-def _cause(uses_step: bool, pull: float, rise: float, has_value: bool) -> str:
+def _cause(uses_step: bool, implied: float, rise: float, has_value: bool) -> str:
     if not has_value and uses_step:
         return "`value` is missing or 0, but `apply` uses the step, so it is the prox of a penalty."
     if not has_value:
@@ -148,6 +148,6 @@ def _cause(uses_step: bool, pull: float, rise: float, has_value: bool) -> str:
         return "`apply` ignores the step, as only a projection may, but `value` is not constant."
     return (
         f"`value` does not match `apply`: between two of its answers step·value changes by"
-        f" {rise:.3g}, where `apply` implies at least {pull:.3g}. Look for a factor that only one"
-        " of them has."
+        f" {rise:.3g}, where `apply` implies at least {implied:.3g}. Look for a factor that only"
+        " one of them has."
     )

@@ -150,14 +150,18 @@ class SortedL1(Prox):
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
         x = joined(u)
-        pulls = self._ascending(x)
+        thresholds = self._ascending(x)
         if not x.size:
             return u
         if all(isinstance(d, float) for d in jax.tree.leaves(scale)):
-            return split_like(_sorted_threshold(x, step.astype(pulls.dtype) * pulls, None), u)
+            return split_like(
+                _sorted_threshold(x, step.astype(thresholds.dtype) * thresholds, None), u
+            )
         d = joined(scale)
         unit = jnp.max(d)
-        return split_like(_sorted_threshold(x, step.astype(d.dtype) * (unit * pulls), d / unit), u)
+        return split_like(
+            _sorted_threshold(x, step.astype(d.dtype) * (unit * thresholds), d / unit), u
+        )
 
     def is_polyhedral(self) -> bool:
         return True
@@ -171,8 +175,8 @@ class SortedL1(Prox):
 
 
 @jax.jit
-def _sorted_threshold(u: jax.Array, pulls: jax.Array, weight: jax.Array | None) -> jax.Array:
-    """Isotonic regression of the sorted sizes, less `pulls` (Bogdan et al., 2015).
+def _sorted_threshold(u: jax.Array, thresholds: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """Isotonic regression of the sorted sizes, less `thresholds` (Bogdan et al., 2015).
 
     With weights the answer's order is not that of the sizes, so each round sorts each block by the
     force on its entries. That is Fujishige's decomposition for a submodular function.
@@ -181,10 +185,12 @@ def _sorted_threshold(u: jax.Array, pulls: jax.Array, weight: jax.Array | None) 
         sign = jnp.where(u == 0, 1, u / jnp.where(u == 0, 1, jnp.abs(u)).astype(u.dtype))
     else:
         sign = jnp.where(u < 0, -1, jnp.ones_like(u))
-    size, zeros = (u * jnp.conj(sign)).real, jnp.zeros_like(pulls)
-    pulls = jnp.minimum(pulls, np.finfo(pulls.dtype).max / (4 * len(u)))  # so that sums are finite
+    size, zeros = (u * jnp.conj(sign)).real, jnp.zeros_like(thresholds)
+    thresholds = jnp.minimum(
+        thresholds, np.finfo(thresholds.dtype).max / (4 * len(u))
+    )  # so that sums are finite
     w = zeros + 1 if weight is None else weight
-    chain = blocks.Chain(w * size, 1 / w / w, pulls, zeros, zeros + np.inf)
+    chain = blocks.Chain(w * size, 1 / w / w, thresholds, zeros, zeros + np.inf)
 
     def in_order(order: jax.Array) -> blocks.Chain:
         return chain._replace(y=chain.y[order], mass=chain.mass[order])
@@ -196,9 +202,9 @@ def _sorted_threshold(u: jax.Array, pulls: jax.Array, weight: jax.Array | None) 
     else:
         links, order = blocks.fuse(chain, links, floor=0.0, arrange=_by_force)
 
-    # Entries with one pull do not hold each other, even where they happen to be equal.
+    # Entries with one threshold do not hold each other, even where they happen to be equal.
     ids = blocks.block_ids(links)
-    fixed = jax.lax.stop_gradient(pulls)
+    fixed = jax.lax.stop_gradient(thresholds)
     loose = jax.ops.segment_max(fixed, ids, len(ids))[ids] == fixed[ids]
     links = jnp.where(loose & (links == blocks.FUSED), blocks.RISE, links)
     values = blocks.block_values(in_order(order), links)

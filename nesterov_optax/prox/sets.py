@@ -182,7 +182,7 @@ def _onto_simplex(tree: Tree, weights: Tree, total: jax.Array, axis: Axis) -> Tr
         alone = jax.tree.map(lambda x, mass: x - total / mass, heights, masses)
         return jax.lax.stop_gradient(largest_of(alone, axis))
 
-    # A shift changes nothing, but keeps a large input from drowning `total`.
+    # A shift changes nothing, but keeps a large input from swamping `total`.
     heights = jax.tree.map(jnp.divide, tree, weights)
     shift = lowest_level(heights)
     heights = jax.tree.map(lambda x: x - shift, heights)
@@ -214,7 +214,7 @@ def _onto_capped_simplex(
     """Projects onto 0 ≤ w·u ≤ cap, Σ w·u = total. There w·u = clip(w²·(u/w − level), 0, cap).
 
     A search finds the lowest entry above the level. Measured from there every term is positive, so
-    a large input cannot drown the caps. Michelot's algorithm then lowers the level the rest.
+    a large input cannot swamp the caps. Michelot's algorithm then lowers the level the rest.
     """
     each = jax.tree.map
     masses, heights = each(jnp.square, weights), each(jnp.divide, tree, weights)

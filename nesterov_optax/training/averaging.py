@@ -133,7 +133,7 @@ def average(
         inner: Any optimizer without a prox. It is given y as its `params`, and the extra arguments
             of `update`.
         momentum: μ in [0, 1), a number or a schedule. At 0, training is that of `inner`, bit for
-            bit. Above 0, it is Nesterov's momentum, and `inner` should have none of its own.
+            bit. Above 0, it is Nesterov's momentum, and that of `inner` should be lowered.
         decay: β in [0, 1), a number or a schedule. The default, k/(k + 9), averages about the last
             tenth of a run of any length, and `schedules.window` another share.
 

@@ -273,12 +273,12 @@ def _method(
         step_in = functools.cache(lambda dtype: _Step(*(cast(value, dtype) for value in step)))
 
         def advance(gradient: jax.Array, term: jax.Array | None, old: jax.Array) -> tuple[Any, Any]:
-            pull = gradient if decoupled else plus(gradient, term)
-            dtype = working_dtype(pull.dtype, old.dtype)
-            step, pull = step_in(dtype), pull.astype(dtype)
-            new = rule.velocity(step, pull, old.astype(dtype)).astype(old.dtype)
+            gathered = gradient if decoupled else plus(gradient, term)
+            dtype = working_dtype(gathered.dtype, old.dtype)
+            step, gathered = step_in(dtype), gathered.astype(dtype)
+            new = rule.velocity(step, gathered, old.astype(dtype)).astype(old.dtype)
             # From the rounded velocity: any other form makes XLA keep a full-size temporary.
-            change = rule.update(step, pull, new.astype(dtype))
+            change = rule.update(step, gathered, new.astype(dtype))
             if decoupled and term is not None:
                 change -= step.rate * term.astype(dtype)
             return change.astype(gradient.dtype), new

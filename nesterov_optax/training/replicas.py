@@ -66,9 +66,9 @@ def refuse_outer_skipping() -> None:
 
 
 def is_finite(gradients: Tree, axis_name: Hashable) -> jax.Array:
-    """One verdict for a replica, even where other axes of a `shard_map` divide it."""
-    verdicts = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
-    finite = functools.reduce(jnp.logical_and, verdicts, jnp.ones((), bool))
+    """One answer for a replica, even where other axes of a `shard_map` divide it."""
+    checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+    finite = functools.reduce(jnp.logical_and, checks, jnp.ones((), bool))
     manual = jax.sharding.get_abstract_mesh().manual_axes
     within = tuple(name for name in manual if name not in _names(axis_name))
     return jax.lax.pmin(finite.astype(jnp.int32), within) > 0 if within else finite

@@ -169,20 +169,20 @@ def test_sgd_points_momentum_elsewhere():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "dtype", "mend"),
+    ("arguments", "dtype", "fix"),
     [
         ({"mask": kernels, "weight_decay": 0.1}, jnp.float32, {"static_args": ("mask",)}),
         ({"accumulator_dtype": jnp.bfloat16}, jnp.float32, {"static_args": ("accumulator_dtype",)}),
         ({"momentum": 0.999}, jnp.bfloat16, {"hyperparam_dtype": jnp.float32}),
     ],
 )
-def test_the_traps_of_inject_hyperparams_and_their_mends(arguments, dtype, mend):
+def test_the_traps_of_inject_hyperparams_and_their_mends(arguments, dtype, fix):
     params = optax.tree.cast(PARAMS, dtype)
     trapped = optax.inject_hyperparams(nag.nesterov)(0.1, **arguments)
     for init in (trapped.init, jax.jit(trapped.init)):
-        with pytest.raises(ValueError, match=next(iter(mend))):
+        with pytest.raises(ValueError, match=next(iter(fix))):
             init(params)
-    mended = optax.inject_hyperparams(nag.nesterov, **mend)(0.1, **arguments)
+    mended = optax.inject_hyperparams(nag.nesterov, **fix)(0.1, **arguments)
     expected = run(nag.nesterov(0.1, **arguments), params, 3)[-1][0]
     chex.assert_trees_all_close(run(mended, params, 3)[-1][0], expected, rtol=1e-6)
 
