@@ -1,7 +1,8 @@
 """Pruning the Fashion-MNIST MLP's hidden units with a group penalty: accuracy against sparsity.
 
 A unit is gone when all its incoming weights are exactly 0. The peers get the same number of units:
-the largest units of a dense network, as they are and trained further, and a narrow network.
+the largest units of a dense network, and a narrow network. To retrain is to train the units that
+are left once more, without the penalty.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from nesterov_optax.demo import data
 from nesterov_optax.demo.models import Classifier
 
 STEPS, BATCH, UNITS, RATE = 4000, 128, 128, 0.05
-STRENGTHS = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
+STRENGTHS = (2e-3, 4e-3, 8e-3, 16e-3)
 
 
 def logits(params: Any, images: jax.Array) -> jax.Array:
@@ -69,7 +70,7 @@ def largest(params: Any, count: int) -> Any:
 
 
 def outcomes(dataset: data.Dataset, seed: int) -> list[list[float]]:
-    """For each strength, the units left and four test accuracies."""
+    """For each strength, the units left and five test accuracies."""
     batches = data.batch_indices(seed, len(dataset.train.labels), BATCH, range(STEPS))
     split = jax.device_put(dataset.train)
 
@@ -84,12 +85,13 @@ def outcomes(dataset: data.Dataset, seed: int) -> list[list[float]]:
         return 100 * np.mean(logits(params, dataset.test.images).argmax(-1) == dataset.test.labels)
 
     dense = plainly(start(UNITS))
-    rows = [[UNITS, *[accuracy(dense)] * 4]]
+    rows = [[UNITS, *[accuracy(dense)] * 5]]
     for strength in STRENGTHS:
         pruned = trained(start(UNITS), split, batches, True, strength)
         left = int(pruned["Dense_0"]["kernel"].any(axis=0).sum())
         cut = largest(dense, left)
-        rows.append([left, *map(accuracy, (pruned, cut, plainly(cut), plainly(start(left))))])
+        models = pruned, plainly(largest(pruned, left)), cut, plainly(cut), plainly(start(left))
+        rows.append([left, *map(accuracy, models)])
     return rows
 
 
@@ -102,7 +104,7 @@ def main() -> None:
         [strength, *(search.mean_and_spread(samples, 1) for samples in row)]
         for strength, row in zip((0, *STRENGTHS), found, strict=True)
     ]
-    header = ["strength", "units", "prox", "largest units", "trained further", "narrow network"]
+    header = ["strength", "units", "prox", "retrained", "largest units", "retrained", "narrow"]
     print_table(f"{environment()}: test accuracy, %", header, rows)
 
 

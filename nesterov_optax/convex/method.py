@@ -35,7 +35,7 @@ def locate(state: ConvexState, params: Tree, request: Request) -> Tree:
             "`reduce_on_plateau` rescales the updates of a convex method, which then loses its"
             " iterate. Remove it, and lower `learning_rate` or use `auto_fista`."
         )
-    return params if request.lookahead else state.iterate
+    return params if request.lookahead else copied(state.iterate)
 
 
 def checked_rate(learning_rate: Any) -> Scalar:

@@ -18,6 +18,7 @@ PICTURE = "the learning curves"
 _MIN_STEPS = 1000
 _MAX_STEPS_UNSAVED = 500
 _OUTER_FLAGS = ("period", "outer_learning_rate", "outer_momentum")
+_WINDOW = 0.1
 _AVERAGED = OPTIMIZERS["averaged_adamw"]
 
 
@@ -98,7 +99,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=flags.share,
         metavar="FRACTION",
-        help="the last part of the run that averaged_adamw averages (default: 0.1)",
+        help=f"the last part of the run that averaged_adamw averages (default: {_WINDOW})",
     )
     outer = parser.add_argument_group("the outer step of accelerated_adamw").add_argument
     outer("--period", type=flags.count, metavar="N", help=f"default: {Settings.period}")
@@ -139,6 +140,8 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
         "hidden": tuple(arguments.hidden or Settings.hidden),
         "steps": arguments.steps or (steps if arguments.epochs else max(steps, _MIN_STEPS)),
     }
+    if is_averaged:
+        derived["window"] = arguments.window or _WINDOW
     if derived["steps"] >= 2**31:
         raise UsageError(f"--epochs gives {derived['steps']:,} steps, and the limit is 2³¹ − 1.")
     unused = {"momentum": arguments.optimizer == "sgd"}

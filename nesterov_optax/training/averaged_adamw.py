@@ -25,7 +25,7 @@ from nesterov_optax._core.trees import (
     widened,
     zeros,
 )
-from nesterov_optax._core.vectors import combine
+from nesterov_optax._core.vectors import combine, root
 from nesterov_optax.training.averaging import AverageState, Averaging
 from nesterov_optax.training.weight_decay import plus, weight_decay_rule
 
@@ -99,14 +99,14 @@ def averaged_adamw(
             squares = (gradient * jnp.conj(gradient)).real
             moment = combine((turn.wait(b2, old), old), (1 - b2, squares))
 
-            def move(root: jax.Array) -> Any:
-                divisor = (root + jnp.asarray(eps, root.dtype)).astype(gradient.dtype)
+            def move(size: jax.Array) -> Any:
+                divisor = (size + jnp.asarray(eps, size.dtype)).astype(gradient.dtype)
                 return combine((-rate, plus(gradient / divisor, term)))
 
             # One root, written in two ways. XLA would store a shared one, which triples the time.
             moves = (
-                move(combine((jax.lax.rsqrt(filled), jnp.sqrt(moment)))),
-                move(jnp.sqrt(combine((1 / filled, moment)))),
+                move(combine((jax.lax.rsqrt(filled), root(moment)))),
+                move(root(combine((1 / filled, moment)))),
             )
             change, velocity = averaging.step(state, new, velocity, moves, param, given.dtype)
             turn.finish(velocity)

@@ -60,6 +60,22 @@ class AverageState(NamedTuple):
         return shifted(params, factor, self.average_velocity)
 
 
+def displaced(state: Any, is_moved: jax.Array, extra: Tree) -> Any:
+    """Tells the averages in `state` that their last update moved `params` further, by `extra`."""
+    extras = dict(jax.tree.leaves_with_path(extra))
+
+    def told(node: Any) -> Any:
+        if not isinstance(node, AverageState):
+            return node
+        gain = jnp.where(is_moved, 1 / (1 - node.average_momentum * node.average_decay), 0)
+        velocity = jax.tree.map_with_path(
+            lambda path, leaf: combine((1, leaf), (gain, extras[path])), node.average_velocity
+        )
+        return node._replace(average_velocity=velocity)
+
+    return jax.tree.map(told, state, is_leaf=lambda node: isinstance(node, AverageState))
+
+
 class Averaging:
     """The recurrence, one leaf at a time, for `average` and `averaged_adamw`."""
 
@@ -169,7 +185,7 @@ def average(
         gradients = checked_gradients(updates, state.average_velocity)
         here = jax.tree.map(lambda _: None, gradients)
         if params is not None or any(x.dtype.itemsize < 4 for x in jax.tree.leaves(gradients)):
-            here = checked_params(params, gradients, "In half precision, `average`")
+            here = params = checked_params(params, gradients, "In half precision, `average`")
         moves, inner_state = inner.update(gradients, state.inner_state, params, **extra_args)
         new = averaging.counted(state)
 

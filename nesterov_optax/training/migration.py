@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from nesterov_optax._core.hyperparameters import checked_optimizer
-from nesterov_optax._core.trees import holds, widened
+from nesterov_optax._core.trees import widened
 from nesterov_optax.training.momentum_states import MomentumState
 
 
@@ -32,39 +32,40 @@ def from_optax(state: Any, method: Any, steps: int) -> Any:
         >>> print(f"{nag.eval_params(state, 1.0 + updates):.2f}")
         0.90
     """
-    if not holds(state, optax.TraceState):
-        raise ValueError(
-            f"`state` (a {type(state).__name__}) holds no momentum of `optax.sgd`. Restore a"
-            " checkpoint with the old optimizer's `init(params)` as its target."
-        )
 
     def is_replaced(node: Any) -> bool:
-        if isinstance(method, Mapping):
-            return isinstance(node, optax.PartitionState) or _is_sgd(node)
-        return _is_sgd(node)
+        is_divided = isinstance(method, Mapping) and isinstance(node, optax.PartitionState)
+        return is_divided or _trace_at(node) is not None
 
     def replace(node: Any) -> Any:
         if not is_replaced(node):
             return node
-        if _is_sgd(node):
-            return _converted(node, checked_optimizer("method", method), steps)
+        if (start := _trace_at(node)) is not None:
+            ours = _converted(node[start:], checked_optimizer("method", method), steps)
+            return (*node[:start], ours) if start else ours
         if unknown := method.keys() - node.inner_states.keys():
             raise ValueError(f"`method` names {unknown}, which are not labels of the partition.")
-        groups = {
-            label: from_optax(node.inner_states[label], method[label], steps) for label in method
-        }
+        groups = {name: from_optax(node.inner_states[name], method[name], steps) for name in method}
         return node._replace(inner_states=node.inner_states | groups)
 
+    if not any(map(is_replaced, jax.tree.leaves(state, is_leaf=is_replaced))):
+        raise ValueError(
+            f"`state` (a {type(state).__name__}) holds no momentum of `optax.sgd`. Of a partition,"
+            " name only the groups that have one. Restore a checkpoint with the old optimizer's"
+            " `init(params)` as its target."
+        )
     return jax.tree.map(replace, state, is_leaf=is_replaced)
 
 
-def _is_sgd(node: Any) -> bool:
-    return type(node) is tuple and len(node) == 2 and isinstance(node[0], optax.TraceState)
+def _trace_at(node: Any) -> int | None:
+    """Where the momentum is in a chain. `method` takes the place of that link and the rest."""
+    links = enumerate(node) if type(node) is tuple else ()
+    return next((place for place, link in links if isinstance(link, optax.TraceState)), None)
 
 
 def _converted(old: Any, method: optax.GradientTransformation, steps: int) -> Any:
     """One step from rest, with optax's trace as the gradient, gives the state that follows it."""
-    trace, rate = widened(old[0].trace), old[1]
+    trace, rate = widened(old[0].trace), old[-1]
     rest = method.init(trace)
     if not isinstance(rest, MomentumState):
         raise ValueError(

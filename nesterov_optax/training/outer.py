@@ -34,6 +34,7 @@ from nesterov_optax._core.trees import (
 from nesterov_optax._core.vectors import combine
 from nesterov_optax.training import replicas, wrapping
 from nesterov_optax.training.accumulators import velocity_at_rest
+from nesterov_optax.training.averaging import AverageState, displaced
 
 
 class AccelerateState(NamedTuple):
@@ -114,6 +115,10 @@ def accelerate(
         anchor = copied(widened(float_arrays(params, "params")))
         inner_state = inner.init(params)
         wrapping.refuse_prox(inner_state, "the outer step")
+        if skip_nonfinite and replicas.are_separate(axis_name):
+            # Skipping makes even its counts differ between replicas, and `scan` wants one type.
+            either = replicas.is_finite(anchor, axis_name)
+            inner_state = optax.tree.where(either, inner_state, inner_state)
         outer_count, steps_into_period = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         return AccelerateState(outer_count, steps_into_period, anchor, at_rest(anchor), inner_state)
 
@@ -130,11 +135,10 @@ def accelerate(
         anchor, _ = run_if((count == 0) & (steps == 0), lambda _: copied(widen(here)), anchor)
         is_taken = missed = None
         if axis_name is not None:
-            if separate := replicas.are_separate(axis_name):
-                replicas.refuse_outer_skipping()
-            if skip_nonfinite and not holds(inner_state, optax.ApplyIfFiniteState):
+            replicas.refuse_outer_skipping(axis_name)
+            if skip_nonfinite and replicas.may_skip(inner_state):
                 is_taken = replicas.is_finite(gradients, axis_name)
-            if lockstep or not separate:
+            if lockstep or not replicas.are_separate(axis_name):
                 count, steps, (anchor, old) = replicas.caught_up(
                     count, steps, (anchor, old), axis_name
                 )
@@ -142,7 +146,7 @@ def accelerate(
         next_count, ends = optax.safe_increment(count), steps + 1 >= period
 
         def inner_step(gradients: Tree) -> Any:
-            stepped = inner.update(gradients, inner_state, params, **extra_args)
+            stepped = inner.update(gradients, inner_state, here, **extra_args)
             if is_taken is None:
                 return stepped
             skipped = optax.tree.zeros_like(stepped[0]), inner_state
@@ -175,6 +179,10 @@ def accelerate(
 
         jumps = ends if missed is None else ends | missed
         jump = optax.tree.cast_like(optax.tree.sub(anchor, widen(here)), gradients)
+        stepped_state = wrapping.without_cached_values(jumps, stepped_state)
+        if holds(stepped_state, AverageState):
+            extra = optax.tree.sub(widen(jump), widen(step))
+            stepped_state = displaced(stepped_state, jumps, extra)
         return optax.tree.where(
             jumps, jump, optax.tree.cast_like(step, gradients)
         ), AccelerateState(
@@ -182,7 +190,7 @@ def accelerate(
             steps_into_period=jnp.where(ends, 0, steps + 1),
             outer_anchor=anchor,
             outer_velocity=velocity,
-            inner_state=wrapping.without_cached_values(jumps, stepped_state),
+            inner_state=stepped_state,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

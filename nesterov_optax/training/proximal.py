@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from nesterov_optax._core.trees import (
@@ -21,7 +22,9 @@ from nesterov_optax._core.trees import (
     checked_gradients,
     checked_params,
     copied,
+    epsilon,
     float_arrays,
+    is_complex,
     scalar_dtype,
     widened,
 )
@@ -56,7 +59,7 @@ class ProximalState(NamedTuple):
                 " misses its zeros and bounds. Put the scale into `learning_rate`."
             )
         is_apart = request.lookahead and self.prox_unit is not None
-        return self.prox_lookahead if is_apart else self.prox_iterate
+        return copied(self.prox_lookahead if is_apart else self.prox_iterate)
 
 
 class StepSizes(NamedTuple):
@@ -64,6 +67,16 @@ class StepSizes(NamedTuple):
 
     start: Callable[[DType], UnitState | None]
     step: Callable[[Any, Any], tuple[Scalar, UnitState | None]]
+
+
+def _toward(target: jax.Array, here: jax.Array, like: jax.Array) -> jax.Array:
+    """The update to `target`, rounded so that `params` never passes it: it may be a bound."""
+    update = (target - here).astype(like.dtype)
+    if is_complex(like.dtype):
+        return update
+    landed = here + update.astype(here.dtype)
+    passes = jnp.where(update > 0, landed > target, landed < target)
+    return jnp.where(passes, update * (1 - epsilon(like.dtype)), update)
 
 
 def with_prox(
@@ -99,8 +112,8 @@ def with_prox(
         lookahead = None
         if unit is not None:
             lookahead = prox.apply(combine((1, iterate), term(new)), -unit.unit_term)
-        updates = optax.tree.sub(lookahead if holds_lookahead else iterate, here)
+        updates = jax.tree.map(_toward, lookahead if holds_lookahead else iterate, here, gradients)
         state = ProximalState(iterate, lookahead, unit, new, state.has_prox)
-        return optax.tree.cast_like(updates, gradients), state
+        return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh, PartitionSpec
 
 from nesterov_optax._core.tracing import run_if
@@ -53,16 +54,37 @@ def are_separate(axis_name: Hashable) -> bool:
     return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in _names(axis_name))
 
 
-def refuse_outer_skipping() -> None:
-    """`apply_if_finite` branches around us, which only the call stack shows."""
-    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    if any(name.startswith("apply_if_finite.") for name in callers):
+def _wrappers() -> dict[str, dict[str, Any]]:
+    """The local variables of our callers, by name. Only the call stack shows what wraps us."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    wanted = ("apply_if_finite.<locals>.update", "MultiSteps.update")
+    found = (frame for frame in frames if frame.f_code.co_qualname in wanted)
+    return {frame.f_code.co_qualname.partition(".")[0]: frame.f_locals for frame in found}
+
+
+def refuse_outer_skipping(axis_name: Hashable) -> None:
+    wrappers = _wrappers()
+    if "apply_if_finite" in wrappers and are_separate(axis_name):
         raise ValueError(
             "`optax.apply_if_finite` is around an `accelerate` with `axis_name`, so a replica that"
             " skips a step would leave the others waiting at the period's end. Remove it, since"
             " `accelerate` skips such steps itself, or move it inside:"
             " `accelerate(optax.apply_if_finite(inner, n), ...)`."
         )
+    if "MultiSteps" in wrappers and jax.tree.leaves(wrappers["MultiSteps"]["state"].skip_state):
+        raise ValueError(
+            "An `optax.MultiSteps` that skips steps is around an `accelerate` with `axis_name`, so"
+            " the replicas' periods would slip. Move it inside, and multiply `period` by its k:"
+            " `accelerate(optax.MultiSteps(inner, k), ...)`."
+        )
+
+
+def may_skip(inner_state: Any) -> bool:
+    """Not if `inner` does so for all leaves, nor under `MultiSteps`, which keeps a NaN for ever."""
+    stops = optax.ApplyIfFiniteState, optax.PartitionState, optax.MaskedState
+    nodes = jax.tree.leaves(inner_state, is_leaf=lambda node: isinstance(node, stops))
+    is_guarded = any(isinstance(node, optax.ApplyIfFiniteState) for node in nodes)
+    return not is_guarded and "MultiSteps" not in _wrappers()
 
 
 def is_finite(gradients: Tree, axis_name: Hashable) -> jax.Array:

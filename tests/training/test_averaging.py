@@ -211,3 +211,19 @@ def test_bad_input():
     plateau = optax.chain(nag.averaged_adamw(0.1), optax.contrib.reduce_on_plateau())
     with pytest.raises(ValueError, match="inside the `inner`"):
         nag.eval_params(plateau.init(1.0), 1.0)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.8])
+def test_inside_accelerate_it_averages_the_jumps_too(momentum, x64):
+    inner = optax.masked(nag.average(optax.sgd(0.1), momentum=momentum, decay=0.9), True)
+    theta, weight = START, 0.1 / (1 - momentum * 0.9)
+    for y, iterate in points(nag.accelerate(inner, period=3)).swapaxes(0, 1):
+        theta = theta + weight * (y - theta)
+        assert_allclose(iterate, theta, atol=1e-12)
+
+
+def test_the_derivative_of_a_run_is_finite_where_a_gradient_is_zero():
+    def final(start):
+        return run(nag.averaged_adamw(0.1), start, 3)[-1][0].sum()
+
+    assert np.isfinite(jax.grad(final)(jnp.array([0.0, 1.0]))).all()

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nesterov_optax as nag
-from tests.support import run, stepper
+from tests.support import import_nnx, run, stepper
 
 RATE = optax.cosine_decay_schedule(0.1, 20)
 LABELS = {"a": "fast", "b": "slow"}
@@ -53,6 +53,34 @@ def test_each_group_may_have_its_own_method():
     old = {"fast": optax.sgd(RATE, 0.9, nesterov=True), "slow": optax.sgd(0.01, 0.5)}
     new = {"fast": nag.nesterov(RATE, 0.9), "slow": nag.heavy_ball(0.01, 0.5)}
     check(optax.partition(old, LABELS), optax.partition(new, LABELS), new)
+
+
+def test_a_chain_with_decoupled_decay():
+    links = (
+        optax.trace(0.9, True),
+        optax.add_decayed_weights(0.1),
+        optax.scale_by_learning_rate(RATE),
+    )
+    method = nag.nesterov(RATE, 0.9, weight_decay=0.1, decoupled=True)
+    check(optax.chain(*links), method, method)
+    check(optax.chain(optax.clip(1.0), *links), optax.chain(optax.clip(1.0), method), method)
+
+
+def test_an_nnx_optimizer():
+    nnx, method = import_nnx(), nag.nesterov(RATE, 0.9)
+
+    def trained(model, optimizer, steps):
+        for _ in range(steps):
+            optimizer.update(model, nnx.state(model, nnx.Param))
+        return model.kernel[...]
+
+    model, other = (nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2))
+    old = nnx.Optimizer(model, optax.sgd(RATE, 0.9, nesterov=True), wrt=nnx.Param)
+    trained(model, old, 3)
+    new = nnx.Optimizer(model, method, wrt=nnx.Param)
+    nnx.update(new.opt_state, nnx.state(nag.from_optax(old.opt_state, method, 3)))
+    unbroken = trained(other, nnx.Optimizer(other, method, wrt=nnx.Param), 6)
+    chex.assert_trees_all_close(trained(model, new, 3), unbroken, atol=1e-6)
 
 
 def test_bad_input():

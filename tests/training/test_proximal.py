@@ -119,3 +119,24 @@ def test_bad_input():
         nag.accelerate(optimizer).init(1.0)
     with pytest.raises(ValueError, match="misses its zeros"):
         nag.eval_params(optax.chain(optimizer, optax.contrib.reduce_on_plateau()).init(1.0), 1.0)
+
+
+@each(TRAINING)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rounding_never_takes_params_across_a_bound(method, dtype, optimized):
+    optimizer, params = method.build(prox=nag.prox.box(1e-8, 1.0)), jnp.linspace(0.1, 0.9, 500)
+
+    @jax.jit
+    def step(params):
+        updates, _ = optimizer.update(jnp.full(500, 99, dtype), optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    assert np.float32(1e-8) <= step(params).min() <= step(params).max() < 0.02
+
+
+def test_the_iterate_outlives_a_donated_state():
+    optimizer = nag.nesterov(0.1, prox=OPERATORS["l1"])
+    params, state = jnp.ones(2), optimizer.init(jnp.ones(2))
+    kept = nag.eval_params(state, params)
+    jax.jit(stepper(optimizer), donate_argnums=(0, 1))(params, state)
+    assert kept.sum() == 2

@@ -123,3 +123,30 @@ def test_per_replica_names_what_does_not_fit():
         nag.per_replica(lambda x: x, mesh)({"w": np.ones(8)})
     with pytest.raises(ValueError, match="none is 'hosts'"):
         nag.per_replica(lambda x: x, mesh, "hosts")
+
+
+def test_multi_steps_outside_hides_no_overflow():
+    """It keeps a NaN for ever, so skipping would stop the replica's training unnoticed."""
+    assert not np.isfinite(history(optax.MultiSteps(diloco(), 2), "vmap", (1,))[0][-1]).any()
+    skipping = optax.MultiSteps(diloco(), 2, should_skip_update_fn=optax.skip_not_finite)
+    with pytest.raises(ValueError, match="Move it inside"):
+        history(skipping, "vmap", ())
+
+
+def test_a_guard_in_one_group_does_not_expose_the_others():
+    groups = optax.partition({0: INNER, 1: optax.apply_if_finite(INNER, 9)}, 0)
+    assert_allclose(history(diloco(groups), "vmap", (1,))[0], expected((1,)), atol=1e-5)
+
+
+def test_a_whole_run_in_one_shard_map():
+    optimizer = diloco(optax.sgd(lambda count: 0.1, 0.5))
+
+    def train(params, target):
+        def step(carry, _):
+            updates, state = optimizer.update(carry[0] - target, carry[1], carry[0])
+            return (carry[0] + updates, state), None
+
+        return jax.lax.scan(step, (params, optimizer.init(params)), length=STEPS)[0][0]
+
+    mapped = jax.jit(nag.per_replica(train, make_mesh(AxisType.Auto, replica=4)))
+    assert_allclose(mapped(np.ones((4, 2)), TARGETS), expected(())[-1], atol=1e-5)
