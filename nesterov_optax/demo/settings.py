@@ -46,8 +46,10 @@ _OUTER = nag.accelerate.__kwdefaults__ or {}
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    meta_fields=("model", "optimizer", "steps", "schedule", "warmup", "batch_size", "hidden"),
-    drop_fields=("seed",),
+    meta_fields=(
+        *("model", "optimizer", "steps", "schedule", "warmup"),
+        *("batch_size", "hidden", "seed"),
+    ),
     data_fields=(
         *("learning_rate", "weight_decay", "momentum", "clip_norm"),
         *("period", "outer_learning_rate", "outer_momentum", "window"),

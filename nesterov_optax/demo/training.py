@@ -1,5 +1,6 @@
 """The training loop, data-parallel over all devices, and evaluation at the iterate θ."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,7 +66,7 @@ class Trainer:
             self.state, losses = _take_steps(
                 self._model,
                 self._mesh,
-                self.settings,
+                dataclasses.replace(self.settings, seed=0),  # which the steps do not use
                 self.state,
                 self._train,
                 batches,

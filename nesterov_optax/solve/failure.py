@@ -1,8 +1,9 @@
 """How a failed solve is reported, at once or when a traced program runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +110,8 @@ def raising(
     return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result)  # type: ignore[no-any-return]
 
 
-class _Converged(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # jax 0.7 needs a weak reference, which a tuple cannot give
+class _Converged:
     structure: Any
     layout: Layout
 
