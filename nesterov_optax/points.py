@@ -166,7 +166,7 @@ def _refuse_foreign_points(state: Any) -> None:
 
 
 def _is_nnx_variable(node: Any) -> bool:
-    return hasattr(type(node), "get_value") and hasattr(type(node), "get_metadata")
+    return hasattr(type(node), "get_metadata") and hasattr(type(node), "set_metadata")
 
 
 def _is_ours(node: Any) -> TypeGuard[MethodState]:

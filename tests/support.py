@@ -11,6 +11,7 @@ import optax
 import pytest
 
 ROOT = Path(__file__).parent.parent
+OLD_JAX = jax.__version_info__ < (0, 10)
 
 
 def import_nnx():

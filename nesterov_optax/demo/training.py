@@ -23,6 +23,9 @@ _BLOW_UP = 10  # a run that ends this many times above its first loss has diverg
 _RUNNING_MEMORY = 0.9
 _CALIBRATION_BATCHES = 100
 _EVALUATION_BATCH = 500
+# On a CPU, jax 0.7.2 multiplies by stale weights when new ones arrive in the same buffer.
+_OPTIONS = {"xla_cpu_use_xnnpack": False} if jax.__version_info__ < (0, 10) else None
+_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class TrainState(NamedTuple):
@@ -133,7 +136,7 @@ class Trainer:
 
 
 _initialize = jax.jit(Classifier.init, static_argnums=0)
-_predict = jax.jit(Classifier.apply, static_argnums=0)
+_predict = _jit(Classifier.apply, static_argnums=0)
 
 
 @jax.jit
@@ -149,7 +152,7 @@ def _shared_out(mesh: Mesh, split: data.Split, batch: jax.Array) -> data.Split:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@functools.partial(_jit, static_argnums=(0, 1), donate_argnums=3)
 def _take_steps(
     model: Classifier,
     mesh: Mesh,
@@ -185,7 +188,7 @@ def _take_steps(
     return state, losses.reshape(-1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(_jit, static_argnums=(0, 1))
 def _moments(
     model: Classifier, mesh: Mesh, variables: Tree, split: data.Split, batch: jax.Array
 ) -> Tree:

@@ -165,7 +165,6 @@ def _lower_check(context: Any, *operands: Any, **settings: Any) -> Any:
         context.avals_in,
         context.avals_out,
         has_side_effect=False,
-        returns_token=False,
     )
     return results
 

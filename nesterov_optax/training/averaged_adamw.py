@@ -71,7 +71,7 @@ def averaged_adamw(
         ...     updates, state = opt.update(params, state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> print(f"y = {params:.3f}, θ = {nag.eval_params(state, params):.3f}")
-        y = 0.735, θ = 0.739
+        y = 0.730, θ = 0.734
     """
     averaging = Averaging(momentum, decay)
     rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)

@@ -1,7 +1,7 @@
 """`accelerate`: Nesterov momentum around any optax optimizer."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from nesterov_optax._core.hyperparameters import (
 )
 from nesterov_optax._core.tracing import after, run_if
 from nesterov_optax._core.trees import (
+    Scalar,
     Tree,
     check_state,
     checked_gradients,
@@ -152,40 +153,24 @@ def accelerate(
             skipped = optax.tree.zeros_like(stepped[0]), inner_state
             return optax.tree.where(is_taken, stepped, optax.tree.cast_like(skipped, stepped))
 
-        rate, decay = (jnp.asarray(at(count), scalar_dtype(here)) for at in (rate_at, momentum_at))
-        next_decay = jnp.asarray(momentum_at(next_count), rate.dtype)
-
-        # Since d = b⁺ − μb, the outer step is a ← (a + ημb) − η(1 + μ)b⁺. In that order each
-        # stage overwrites one vector, and XLA needs no temporary for d.
-        advanced, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
-
-        def gather(stored: Tree) -> Tree:
+        def drift_from(start: Tree) -> Tree:
             # Evaluated afresh: handing the inner step in would write it to memory at every call.
-            moved, velocity = widen(inner_step(gradients)[0]), widen(stored)
-            drift = combine(
-                (1, advanced), (-1, widen(here)), (-rate * decay, velocity), (-1, moved)
-            )
+            drift = combine((1, start), (-1, widen(here)), (-1, widen(inner_step(gradients)[0])))
             if missed is not None:  # its point belongs to an earlier period
                 drift = jax.tree.map(lambda leaf: jnp.where(missed, 0, leaf), drift)
-            if axis_name is not None:
-                drift = jax.lax.pmean(drift, axis_name)
-            return optax.tree.cast_like(combine((decay, velocity), (1, drift)), stored)
+            return drift if axis_name is None else jax.lax.pmean(drift, axis_name)
 
-        velocity, gathered = run_if(ends, gather, old)
-        anchor, _ = run_if(
-            ends, lambda a: combine((1, a), (-rate * (1 + next_decay), widen(velocity))), advanced
-        )
+        numbers = rate_at(count), momentum_at(count), momentum_at(next_count)
+        anchor, velocity, gathered = _outer_step(ends, anchor, old, drift_from, numbers)
         step, stepped_state = inner_step(after(gathered, gradients))
 
         jumps = ends if missed is None else ends | missed
-        jump = optax.tree.cast_like(optax.tree.sub(anchor, widen(here)), gradients)
+        jump = optax.tree.sub(anchor, widen(here))
         stepped_state = wrapping.without_cached_values(jumps, stepped_state)
         if holds(stepped_state, AverageState):
-            extra = optax.tree.sub(widen(jump), widen(step))
-            stepped_state = displaced(stepped_state, jumps, extra)
-        return optax.tree.where(
-            jumps, jump, optax.tree.cast_like(step, gradients)
-        ), AccelerateState(
+            stepped_state = displaced(stepped_state, jumps, optax.tree.sub(jump, widen(step)))
+        jump, step = (optax.tree.cast_like(tree, gradients) for tree in (jump, step))
+        return optax.tree.where(jumps, jump, step), AccelerateState(
             outer_count=jnp.where(ends, next_count, count),
             steps_into_period=jnp.where(ends, 0, steps + 1),
             outer_anchor=anchor,
@@ -194,3 +179,29 @@ def accelerate(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _outer_step(
+    ends: jax.Array,
+    anchor: Tree,
+    old: Tree,
+    drift_from: Callable[[Tree], Tree],
+    numbers: tuple[Scalar, Scalar, Scalar],
+) -> tuple[Tree, Tree, jax.Array]:
+    """The anchor and the velocity, which change if the period `ends`, and a token for `after`.
+
+    Since d = b⁺ − μb, the step is a ← (a + ημb) − η(1 + μ)b⁺. In that order each stage overwrites
+    one vector, and XLA needs no temporary for d.
+    """
+    rate, decay, next_decay = (jnp.asarray(number, scalar_dtype(anchor)) for number in numbers)
+    widen = functools.partial(optax.tree.cast_like, other_tree=anchor)
+    advanced, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
+
+    def gather(stored: Tree) -> Tree:
+        drift = drift_from(combine((1, advanced), (-rate * decay, widen(stored))))
+        return optax.tree.cast_like(combine((decay, widen(stored)), (1, drift)), stored)
+
+    velocity, gathered = run_if(ends, gather, old)
+    back = -rate * (1 + next_decay)
+    anchor, _ = run_if(ends, lambda a: combine((1, a), (back, widen(velocity))), advanced)
+    return anchor, velocity, gathered

@@ -52,7 +52,10 @@ def test_sparse_logistic_regression_with_a_free_intercept():
     x = preprocessing.scale(x)
     peer = linear_model.LogisticRegression(
         C=0.02, l1_ratio=1, solver="saga", tol=1e-9, max_iter=10**5, random_state=0
-    ).fit(x, labels)
+    )
+    if peer.get_params().get("penalty") == "l2":  # before scikit-learn 1.8, it ignores `l1_ratio`
+        peer.set_params(penalty="elasticnet")
+    peer.fit(x, labels)
 
     def loss(model):
         return jnp.sum(jax.nn.softplus((1 - 2 * labels) * (x @ model["w"] + model["b"])))

@@ -171,22 +171,6 @@ def test_an_injected_momentum_may_change(x64):
     assert_allclose(points(injected), points(nag.average(optax.sgd(0.1), momentum=rising)), 1e-6)
 
 
-def test_a_line_search_does_not_reuse_a_value_from_another_point():
-    optimizer, start = nag.average(optax.lbfgs(), momentum=0.5), jnp.asarray(START)
-
-    @jax.jit
-    def step(params, state):
-        value, gradient = optax.value_and_grad_from_state(loss)(params, state=state)
-        extra = {"value": value, "grad": gradient, "value_fn": loss}
-        updates, state = optimizer.update(gradient, state, params, **extra)
-        return params + updates, state, value - loss(params)
-
-    params, state = start, optimizer.init(start)
-    for _ in range(4):
-        params, state, error = step(params, state)
-        assert abs(error) < 1e-5
-
-
 def test_stacked_states_answer_lane_by_lane():
     def train(momentum):
         return run(nag.averaged_adamw(0.1, momentum=momentum), jnp.asarray(START), 4, loss)[-1]

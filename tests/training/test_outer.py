@@ -68,9 +68,10 @@ def test_extra_arguments_reach_the_inner_optimizer():
     assert_allclose(path(outer, value=0.01), path(polyak, value=0.01), rtol=1e-5)
 
 
-def test_a_line_search_does_not_reuse_its_value_across_the_jump():
-    optimizer = nag.accelerate(optax.lbfgs(), period=2)
-
+@pytest.mark.parametrize(
+    "optimizer", [nag.accelerate(optax.lbfgs(), period=2), nag.average(optax.lbfgs(), momentum=0.5)]
+)
+def test_a_line_search_does_not_reuse_a_value_from_another_point(optimizer):
     @jax.jit
     def step(params, state):
         value, gradient = optax.value_and_grad_from_state(loss)(params, state=state)
