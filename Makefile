@@ -4,6 +4,8 @@ ENVIRONMENT ?= newest
 VENV := $(if $(filter oldest,$(ENVIRONMENT)),.venv-oldest,.venv)
 CONSTRAINTS := $(if $(filter oldest,$(ENVIRONMENT)),--constraint .ci/oldest.txt)
 BIN := $(VENV)/bin
+# Neighbouring tests share compiled programs, and work stealing keeps them on one worker.
+WORKERS := -n 2 --dist worksteal
 
 .PHONY: demo test test-quick test-oldest lint docs notebooks bench
 
@@ -11,10 +13,10 @@ demo: $(VENV)/.demo
 	$(BIN)/nesterov-optax train $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m quick $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) -m quick $(ARGS)
 
 test-oldest:
 	$(MAKE) test ENVIRONMENT=oldest

@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 
 import hypothesis
 import jax
@@ -23,10 +25,37 @@ if jax.__version_info__ < (0, 11):  # the older emitters take half the time
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 
+gc.set_threshold(100_000)  # tracing makes many objects, and each collection walks all of them
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+# What jax 0.7.2 is known to fail, by the start of a test's name.
+ON_OLD_JAX = {
+    "test_a_step_keeps_one_vector_and_no_temporary[bfloat16": "its XLA keeps a temporary",
+    "test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept[float32": "a 0 is -4e-8",
+    "test_the_objective_is_cvxpys_in_any_units[float32-quantile_regression": "1.4e-4 off, not 1e-4",
+    "test_nearly_collinear_columns_give_the_right_answer_or_fail[float32-logistic": (
+        "a column that varies by 3e-6 of its mean: see the README's limits"
+    ),
+}
+# `make test-quick` leaves out what starts a process, and most of what compiles the solver.
+SLOW = re.compile(
+    r"tests/(solve/(?!test_minimize.py::test_(nonneg|bad))|demo/test_(train|checkpoints)"
+    r"|prox/test_(against|spectral)|test_(docs|notebooks|sharding)"
+    r"|test_contract.py(?!.*[\[-](nesterov|averaged_adamw|auto_fista_prox)\]))|answer_of_minimize"
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.quick)
+        for start, reason in ON_OLD_JAX.items():
+            if jax.__version_info__ < (0, 10) and item.name.startswith(start):
+                item.add_marker(pytest.mark.xfail(reason=reason))
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ import optax
 import pytest
 
 ROOT = Path(__file__).parent.parent
-OLD_JAX = jax.__version_info__ < (0, 10)
 
 
 def import_nnx():

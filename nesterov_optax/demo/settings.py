@@ -26,7 +26,7 @@ OPTIMIZERS = {
     "adam": Defaults(3e-3, 0.05),
     "nadamw": Defaults(3e-3, 0.05),
     "accelerated_adamw": Defaults(3e-3, 0.05),
-    "averaged_adamw": Defaults(3e-3, 0.05, momentum=0.8, schedule="constant"),
+    "averaged_adamw": Defaults(3e-3, 0.2, momentum=0.8, schedule="constant"),
 }
 
 

@@ -21,9 +21,18 @@ def train(*flags):
     return json.loads(finished.stdout)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_digits(optimizer):
-    assert train("--optimizer", optimizer)["test_accuracy"] >= 0.96
+def test_digits_with_every_optimizer():
+    script = (
+        "import sys; from nesterov_optax.demo.cli import main\n"
+        "for name in sys.argv[1:]: assert main(['train', '--json', '--optimizer', name]) == 0"
+    )
+    finished = python("-c", script, *OPTIMIZERS)
+    assert finished.returncode == 0, finished.stderr
+    reports = [json.loads(line) for line in finished.stdout.splitlines()]
+    assert [report["optimizer"] for report in reports] == list(OPTIMIZERS)
+    for report in reports:
+        assert report["test_accuracy"] >= 0.96, report
+        assert f"{report['optimizer']}: 100%" in finished.stderr
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")

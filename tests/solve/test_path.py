@@ -10,7 +10,7 @@ from sklearn.linear_model import QuantileRegressor, lasso_path
 
 import nesterov_optax as nag
 from nesterov_optax import prox
-from tests.support import OLD_JAX, counting_compilations
+from tests.support import counting_compilations
 
 pytestmark = pytest.mark.usefixtures("optimized")
 SLOPES_ONLY = prox.by_leaf({"w": prox.l1(1.0), "b": None})
@@ -35,9 +35,7 @@ def test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept(eps):
         strengths, w, _ = lasso_path(x - x.mean(0), y - y.mean(), tol=1e-13, max_iter=10**5)
         assert_allclose(found.strengths, strengths, rtol=1000 * eps)
         assert_array_equal(found.params["w"][0], 0)
-        # With an older XLA's rounding, one entry that is about to enter is -4e-8.
-        zero = eps if OLD_JAX else 0
-        assert_array_equal(abs(found.params["w"][1:]) * x.std(0) <= zero, w.T[1:] == 0)
+        assert_array_equal(found.params["w"][1:] == 0, w.T[1:] == 0)
         assert_allclose(found.params["w"] * x.std(0), w.T * x.std(0), atol=y.std() * eps**0.5)
         assert_allclose(found.params["b"], y.mean() - x.mean(0) @ w, atol=1e3 * eps**0.5)
 

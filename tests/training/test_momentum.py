@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
-from tests.support import OLD_JAX, python, run
+from tests.support import python, run
 
 conventions = pytest.mark.parametrize("convention", ["gradient", "displacement"])
 momentum_methods = pytest.mark.parametrize("factory", [nag.heavy_ball, nag.nesterov])
@@ -200,10 +200,8 @@ def test_a_step_keeps_one_vector_and_no_temporary(factory, convention, accumulat
         return optax.apply_updates(params, updates), state
 
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
-    assert optax.tree.size(state) == optax.tree.size(params) + 2
-    if OLD_JAX and state.velocity[0].dtype == jnp.bfloat16:
-        pytest.skip("this XLA widens a bfloat16 velocity in a temporary")
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
+    assert optax.tree.size(state) == optax.tree.size(params) + 2
 
 
 def test_schedules():
