@@ -24,7 +24,9 @@ test-oldest:
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+ifneq ($(ENVIRONMENT),oldest)  # old releases have other annotations
 	$(BIN)/mypy
+endif
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict

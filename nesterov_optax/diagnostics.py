@@ -35,7 +35,7 @@ from nesterov_optax._core.trees import (
 )
 from nesterov_optax._core.vectors import norm
 from nesterov_optax.points import eval_params, lookahead_params, method_states
-from nesterov_optax.prox.base import HasProx, Prox
+from nesterov_optax.prox.base import Prox, announced
 from nesterov_optax.solve.objective import checked_objective, traced_objective
 
 Method: TypeAlias = Literal["sgd", "heavy_ball", "nesterov"]
@@ -215,46 +215,32 @@ def trajectory(
     def value_of(params: Tree) -> jax.Array:
         return objective(params)[0]
 
-    def update(gradient: Tree, state: Any, params: Tree, value: Any, **more: Any) -> Any:
-        offered = {"value": value, "grad": gradient, "value_fn": value_of}
-        return optimizer.update(gradient, state, params, **offered, **more)
-
-    penalty = _penalty(
-        lambda **more: update(params, state, params, value_of(params), **more), state
-    )
-
     def step(carry: tuple[Tree, Any], _: None) -> tuple[tuple[Tree, Any], Trajectory]:
         params, state = carry
         value, gradient = jax.value_and_grad(value_of)(params)
         gradient = optax.tree.conj(gradient)
         iterate = eval_params(state, params, check=check)
         lookahead = lookahead_params(state, params, check=check)
-        updates, state = update(gradient, state, params, value)
-        total = value_of(iterate) + jnp.asarray(penalty(iterate), value.dtype)
+        with announced() as operators:
+            updates, state = optimizer.update(
+                gradient, state, params, value=value, grad=gradient, value_fn=value_of
+            )
+        total = value_of(iterate) + jnp.asarray(_penalty(operators, iterate), value.dtype)
         row = Trajectory(iterate, lookahead, gradient, total)
         return (optax.apply_updates(params, updates), state), row
 
     return jax.lax.scan(step, (params, state), length=steps + 1)[1]
 
 
-def _penalty(update: Callable[..., Any], state: Any) -> Callable[[Tree], Any]:
-    """The sum of the penalties of an optimizer's methods, each on the leaves that it updates."""
-    found: dict[Any, Prox] = {}  # by those leaves, since a wrapper may trace a method twice
-    if holds(state, HasProx):
-        jax.eval_shape(
-            lambda: update(on_prox=lambda h, x: found.update({jax.tree.structure(x): h}))
-        )
+def _penalty(operators: dict[Any, Prox], params: Tree) -> Any:
+    """The sum of the methods' penalties, each on the leaves that it updates."""
+    leaves = dict(jax.tree.leaves_with_path(params))
 
-    def penalty(params: Tree) -> Any:
-        leaves = dict(jax.tree.leaves_with_path(params))
+    def part(structure: Any) -> Tree:
+        places = structure.unflatten([0] * structure.num_leaves)
+        return jax.tree.map_with_path(lambda path, _: leaves[path], places)
 
-        def part(structure: Any) -> Tree:
-            places = structure.unflatten([0] * structure.num_leaves)
-            return jax.tree.map_with_path(lambda path, _: leaves[path], places)
-
-        return sum(prox.value(part(structure)) for structure, prox in found.items())
-
-    return penalty
+    return sum(prox.value(part(structure)) for structure, prox in operators.items())
 
 
 def _check_fits(steps: int, params: Tree) -> None:

@@ -37,6 +37,7 @@ ON_OLD_JAX = {
     "test_a_step_keeps_one_vector_and_no_temporary[bfloat16": "its XLA keeps a temporary",
     "test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept[float32": "a 0 is -4e-8",
     "test_the_objective_is_cvxpys_in_any_units[float32-quantile_regression": "1.4e-4 off, not 1e-4",
+    "test_minimize_on_sharded_data[AxisType.Explicit": "`jax.grad` of that product fails there",
     "test_nearly_collinear_columns_give_the_right_answer_or_fail[float32-logistic": (
         "a column that varies by 3e-6 of its mean: see the README's limits"
     ),

@@ -153,6 +153,10 @@ PENALIZED = {
     "fista": nag.fista(0.5, prox=L1),
     "auto_fista": nag.auto_fista(prox=L1),
     "wrapped": optax.apply_if_finite(optax.chain(optax.clip(9.0), nag.nesterov(0.3, prox=L1)), 1),
+    "multi_steps": optax.chain(optax.MultiSteps(nag.fista(0.5, prox=L1), 2)),
+    "injected": optax.inject_hyperparams(lambda s: nag.fista(0.5, prox=nag.prox.l1(s)))(
+        optax.linear_schedule(0.5, 0.5, 2)
+    ),
     "groups": optax.partition(
         {0: nag.fista(0.5, prox=L1), 1: nag.sgd(0.5, prox=L1)}, {"a": 0, "b": 1}
     ),

@@ -108,4 +108,6 @@ def checked_optimizer(name: str, optimizer: Any) -> optax.GradientTransformation
             f"`{name}` must be an optimizer, such as `nesterov(0.1)` or `optax.adamw(1e-3)`, got"
             f" {optimizer!r}."
         )
+    if isinstance(optimizer, optax.MultiSteps):  # which takes extra arguments, but does not say so
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)

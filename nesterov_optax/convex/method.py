@@ -96,7 +96,7 @@ def transformation(state_type: type, prox: Prox | None, rule: Rule) -> ConvexMet
         updates: Tree, state: Any, params: Tree = None, *, value: Any = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         check_state(state, state_type)
-        announce(prox, state.iterate, extra_args)
+        announce(prox, state.iterate)
         gradients = checked_gradients(updates, state.iterate)
         params = checked_params(params, gradients, "A convex method")
         point = optax.tree.cast_like(params, state.iterate)

@@ -38,6 +38,8 @@ class Checkpoints:
 
     def __init__(self, folder: Path, trainer: Trainer, dataset: Dataset) -> None:
         self._folder, self._trainer = folder.absolute(), trainer
+        if set(scratch := tempfile.gettempdir()) & set("[*?"):
+            raise UsageError(f"--checkpoint: orbax cannot work in {scratch}. Set TMPDIR elsewhere.")
         self._checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -38,8 +38,8 @@ def load(folder: Path | None = None) -> Dataset:
         )
     if len(unseen := np.setdiff1d(test[1], train[1])):
         raise UsageError(
-            f"--data: the test labels {unseen[:10].tolist()} never occur in training, whose labels"
-            f" run from {train[1].min()} to {train[1].max()}. Use files from one data set."
+            f"--data: the test labels {unseen[:10].tolist()} never occur in training. Use files"
+            " from one data set."
         )
     return from_arrays(*train, *test)
 

@@ -4,10 +4,12 @@ Operators are written with `where`, so that their derivatives are finite at zero
 that a NaN stays a NaN.
 """
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, dataclass_transform
 
 import jax
@@ -186,10 +188,23 @@ class HasProx(NamedTuple):
     """Marks a state whose method has a prox. It holds nothing."""
 
 
-def announce(prox: Prox | None, point: Tree, extra_args: dict[str, Any]) -> None:
-    """Tells `trajectory`, through any wrappers, that `prox` acts on the leaves of `point`."""
-    if prox is not None and "on_prox" in extra_args:
-        extra_args["on_prox"](prox, point)
+_ANNOUNCED: ContextVar[dict[Any, Prox]] = ContextVar("announced")
+
+
+def announce(prox: Prox | None, point: Tree) -> None:
+    """Says that `prox` acts on the leaves of `point`. Wrappers would drop an extra argument."""
+    if prox is not None:
+        _ANNOUNCED.get({})[jax.tree.structure(point)] = prox
+
+
+@contextlib.contextmanager
+def announced() -> Iterator[dict[Any, Prox]]:
+    """The operators of the updates that are traced meanwhile, by the structure of their leaves."""
+    token = _ANNOUNCED.set({})
+    try:
+        yield _ANNOUNCED.get()
+    finally:
+        _ANNOUNCED.reset(token)
 
 
 def checked(prox: Any, name: str = "`prox`") -> Prox | None:

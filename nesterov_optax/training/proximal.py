@@ -92,7 +92,7 @@ def with_prox(
         updates: Tree, state: ProximalState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ProximalState]:
         check_state(state, ProximalState)
-        announce(prox, state.prox_iterate, extra_args)
+        announce(prox, state.prox_iterate)
         gradients = checked_gradients(updates, state.prox_iterate)
         params = checked_params(params, gradients, "A method with a `prox`")
         here, wide = (optax.tree.cast_like(x, state.prox_iterate) for x in (params, gradients))

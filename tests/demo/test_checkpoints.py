@@ -108,6 +108,12 @@ def test_one_damaged_byte_is_refused_in_one_line(command, tmp_path, is_truncated
     assert contents(tmp_path) == before
 
 
+def test_a_temporary_folder_with_brackets_is_refused(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "t[1]"))
+    status, _, errors = command("train", "--steps", 5, "--checkpoint", tmp_path)
+    assert (status, "Set TMPDIR" in errors, contents(tmp_path)) == (2, True, {})
+
+
 def damage(folder):
     for path in (folder / "step_10").rglob("d/*"):
         path.write_bytes(b"")

@@ -62,9 +62,10 @@ def test_it_follows_the_literal_recurrence(period, rates, momentum):
             assert_allclose(optax.tree.get(state, "outer_velocity"), velocity, atol=1e-12)
 
 
-def test_extra_arguments_reach_the_inner_optimizer():
+@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: optax.MultiSteps(inner, 1)])
+def test_extra_arguments_reach_the_inner_optimizer(wrap):
     polyak = optax.polyak_sgd(0.2)
-    outer = nag.accelerate(polyak, period=2, learning_rate=1, momentum=0)
+    outer = nag.accelerate(wrap(polyak), period=2, learning_rate=1, momentum=0)
     assert_allclose(path(outer, value=0.01), path(polyak, value=0.01), rtol=1e-5)
 
 
