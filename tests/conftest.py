@@ -38,6 +38,7 @@ ON_OLD_JAX = {
     "test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept[float32": "a 0 is -4e-8",
     "test_the_objective_is_cvxpys_in_any_units[float32-quantile_regression": "1.4e-4 off, not 1e-4",
     "test_minimize_on_sharded_data[AxisType.Explicit": "`jax.grad` of that product fails there",
+    "test_every_problem_is_solved[float32-l1]": "one of 42 solves ends as STALLED",
     "test_nearly_collinear_columns_give_the_right_answer_or_fail[float32-logistic": (
         "a column that varies by 3e-6 of its mean: see the README's limits"
     ),

@@ -10,7 +10,7 @@ from nesterov_optax.solve.state import Phase, Progress, Run, Stage, Task, select
 from nesterov_optax.solve.vector import Vector, choose
 
 FIRST_STAGE = 20  # steps: enough for the method to find its step size, and to make use of it
-_PATIENCE = 4  # rounds in a row with no new best value or residual, after which a solve has stalled
+_PATIENCE = 3  # rounds in a row with no new best value or residual, after which a solve has stalled
 
 
 def _units(task: Task, run: Run) -> Vector:
