@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from jax._src import compiler
 
 from nesterov_optax._core.tracing import enable_x64
 
@@ -71,6 +72,19 @@ def eps(request):
     """Runs a test in both precisions."""
     with enable_x64(request.param == "float64"):
         yield float(np.finfo(request.param).eps)
+
+
+@pytest.fixture
+def every_pass(monkeypatch, optimized):
+    """Compiles as for a user, since each pass that is left out changes the rounding."""
+    options_of = compiler.get_compile_options
+
+    def with_every_pass(*args, **kwargs):
+        options = options_of(*args, **kwargs)
+        options.executable_build_options.debug_options.xla_disable_hlo_passes = ""
+        return options
+
+    monkeypatch.setattr(compiler, "get_compile_options", with_every_pass)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ PER_PENALTY = 42
 
 
 @pytest.mark.parametrize("penalty", PENALTIES, ids=lambda draw: draw.__name__)
-def test_every_problem_is_solved(penalty, eps, optimized):
+def test_every_problem_is_solved(penalty, eps, every_pass):
     dtype, failures = ("float32" if eps > 1e-10 else "float64"), []
     for index in range(PER_PENALTY):
         problem, lengths = raw_problem([PENALTIES.index(penalty), index], penalty)
