@@ -31,11 +31,11 @@ def weight_decay_rule(
         params = checked_params(params, gradients, "`weight_decay`")
 
         def term(selected: Any, gradient: jax.Array, param: jax.Array) -> jax.Array | None:
+            if not (is_traced(selected) or np.asarray(selected)):
+                return None
             dtype = working_dtype(gradient.dtype, param.dtype)
             decay = cast(strength, dtype) * param.astype(dtype)
-            if is_traced(selected):
-                return jnp.where(selected, decay, 0)
-            return decay if np.asarray(selected) else None
+            return jnp.where(selected, decay, 0) if is_traced(selected) else decay
 
         return jax.tree.map(term, _selection(mask, params), gradients, params)
 
