@@ -9,7 +9,8 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
-from nesterov_optax._core.programs import Program, inner_jaxprs
+from nesterov_optax._core.jaxprs import inner_jaxprs
+from nesterov_optax._core.programs import Program
 
 # JAX gives these a derivative of 0, as it does anything with whole or boolean results.
 _STEPS = {"sign", "floor", "ceil", "round", "rem", "stop_gradient"}

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from nesterov_optax._core import numpy_views
 from nesterov_optax._core.arguments import CACHED_PROGRAMS, Constant
+from nesterov_optax._core.jaxprs import converted, equations, inner_jaxprs
 from nesterov_optax._core.trees import Tree
 
 # JAX traces these rules only when it differentiates, so they are fresh objects in every trace.
-_HAS_RULES = {"custom_jvp_call", "custom_vjp_call"}
+HAS_RULES = {"custom_jvp_call", "custom_vjp_call"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,29 +29,43 @@ class _Code:
     key: Hashable
     jaxpr: Any = dataclasses.field(compare=False)
     output: Any  # the structure of the result
+    pullback: Any = dataclasses.field(default=None, compare=False)  # if it has custom derivatives
+    has_broken_rule: bool = False  # whether that could not be traced
+
+    @property
+    def jaxprs(self) -> list[Any]:
+        """Between them, they hold all that its value and its gradient compute."""
+        return [self.jaxpr] if self.pullback is None else [self.jaxpr, self.pullback]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A traced function. It is a pytree whose leaves are the numbers that the function read."""
+    """A traced function. It is a pytree whose leaves are the numbers that the function read.
+
+    Those keep all their digits, and are converted to the types of the trace when it is called.
+    """
 
     code: _Code = dataclasses.field(metadata={"static": True})
     captured: list[Any]
 
     def __call__(self, *arguments: Tree) -> Tree:
-        outputs = jax.core.eval_jaxpr(
-            self.code.jaxpr, [], *self.captured, *jax.tree.leaves(arguments)
-        )
+        jaxpr = self.code.jaxpr
+        inputs = zip([*self.captured, *jax.tree.leaves(arguments)], jaxpr.invars, strict=True)
+        outputs = jax.core.eval_jaxpr(jaxpr, [], *(converted(x, v.aval) for x, v in inputs))
         return jax.tree.unflatten(self.code.output, outputs)
 
     def examples(self) -> list[Any]:
         """The shapes and dtypes of its arguments' leaves."""
         return [_shape(variable.aval) for variable in self.code.jaxpr.invars[len(self.captured) :]]
 
+    def dtypes(self) -> Tree:
+        """Those of its result."""
+        return self.code.output.unflatten(x.aval.dtype for x in self.code.jaxpr.outvars)
+
     def entrywise_shapes(self) -> Iterator[set[tuple[int, ...]]]:
         """The shapes of the operands of each operation that is neither a product nor a call."""
-        for eqn in _equations(self.code.jaxpr):
+        for eqn in equations(self.code.jaxpr):
             if eqn.primitive.name != "dot_general" and not inner_jaxprs(eqn):
                 yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
 
@@ -70,44 +85,44 @@ def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> P
     def fresh(bound: Tree, *arguments: Tree) -> Tree:
         return function(*arguments, *bound)
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), numpy_views.afresh():
         closed, shape = jax.make_jaxpr(fresh, return_shape=True)(bound, *examples)
         jaxpr, captured = _opened(closed, jax.tree.leaves(bound))
         key, rules = _fingerprint(jaxpr)
+        pullback = None
         if rules:
-            key = _Rules(key, rules, len(captured), jaxpr).fingerprint()
-    return Program(_Code(_Hashed((key, len(captured))), jaxpr, jax.tree.structure(shape)), captured)
+            key, pullback = _Rules(key, rules, len(captured), jaxpr).fingerprint()
+    key, output = _Hashed((key, len(captured))), jax.tree.structure(shape)
+    return Program(_Code(key, jaxpr, output, pullback, bool(rules) and pullback is None), captured)
 
 
 def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     """Makes leading inputs of its constants, of `bound`, and of the floats written into it."""
     jaxpr = closed.jaxpr
     variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
-    # JAX may hold on to a NumPy array's conversion from before a switch of precision.
-    constants = zip(closed.consts, jaxpr.constvars, strict=True)
     captured = [
-        x if isinstance(x, jax.Array) else np.asarray(x, v.aval.dtype) for x, v in constants
+        x if isinstance(x, jax.Array | float | complex) else numpy_views.source(x)
+        for x in (*closed.consts, *bound)
     ]
-    captured += bound
 
     def lifted(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or np.asarray(atom.val).dtype.kind not in "fc":
             return atom
         aval: Any = atom.aval
         variables.append(core.Var(aval))
-        value = np.asarray(atom.val, aval.dtype)
+        value = numpy_views.source(atom.val)
         captured.append(value.item() if aval.weak_type else value)
         return variables[-1]
 
     # An exponent stays, because XLA turns a known one into products and roots.
-    equations = [
+    lifted_equations = [
         eqn if eqn.primitive.name == "pow" else eqn.replace(invars=[*map(lifted, eqn.invars)])
         for eqn in jaxpr.eqns
     ]
     inputs = jaxpr.invars[len(bound) :]
     names = jaxpr.debug_info.with_unknown_names()
     return core.Jaxpr(
-        [], variables + inputs, jaxpr.outvars, equations, jaxpr.effects, names
+        [], variables + inputs, jaxpr.outvars, lifted_equations, jaxpr.effects, names
     ), captured
 
 
@@ -151,7 +166,7 @@ def _fingerprint(jaxpr: Any) -> tuple[Hashable, tuple[Constant, ...]]:
 
     def equation(eqn: Any) -> Hashable:
         parameters = eqn.params
-        if eqn.primitive.name in _HAS_RULES:
+        if eqn.primitive.name in HAS_RULES:
             rules.extend(map(Constant, parameters.values()))
             parameters = {"call_jaxpr": parameters["call_jaxpr"]}
         settings = tuple((name, parameter(value)) for name, value in parameters.items())
@@ -181,38 +196,26 @@ class _Rules:
     jaxpr: Any = dataclasses.field(compare=False)
 
     @functools.lru_cache(maxsize=CACHED_PROGRAMS)  # noqa: B019
-    def fingerprint(self) -> Hashable:
-        """Adds what the rules compute. If that cannot be traced, it adds the rules themselves."""
+    def fingerprint(self) -> tuple[Hashable, Any]:
+        """Adds what the rules compute, whose jaxpr it returns too, or failing that the rules."""
 
         def pull_back(captured: list[Any], inputs: list[Any]) -> Any:
             run = functools.partial(jax.core.eval_jaxpr, self.jaxpr, [], *captured)
             outputs, transpose = jax.vjp(run, *inputs)
-            return transpose(optax.tree.zeros_like(outputs))
+            return transpose([*map(jax.custom_derivatives.zero_from_primal, outputs)])
 
         shapes = [_shape(variable.aval) for variable in self.jaxpr.invars]
         try:
             closed = jax.make_jaxpr(pull_back)(shapes[: self.captured], shapes[self.captured :])
         except (TypeError, ValueError):
-            return self.key, self.rules
-        return self.key, _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))
+            return (self.key, self.rules), None
+        computed = _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))
+        return (self.key, computed), closed.jaxpr
 
 
 def _shape(aval: Any) -> jax.ShapeDtypeStruct:
     sharding = aval.sharding if any(aval.sharding.spec) else None
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
-
-
-def inner_jaxprs(eqn: Any) -> list[Any]:
-    """The jaxprs that an equation calls. JAX 0.7 has no public function for this."""
-    values = [x for v in eqn.params.values() for x in (v if isinstance(v, tuple) else [v])]
-    return [getattr(x, "jaxpr", x) for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from _equations(inner)
 
 
 def has_forward_derivative(function: Callable[[Tree], Tree], example: Tree) -> bool:
@@ -221,4 +224,4 @@ def has_forward_derivative(function: Callable[[Tree], Tree], example: Tree) -> b
         traced = jax.make_jaxpr(lambda x: jax.jvp(function, (x,), (x,)))(example)
     except (TypeError, ValueError, NotImplementedError):
         return False
-    return all(eqn.primitive.name != "custom_lin" for eqn in _equations(traced.jaxpr))
+    return all(eqn.primitive.name != "custom_lin" for eqn in equations(traced.jaxpr))

@@ -23,6 +23,11 @@ def is_complex(dtype: DTypeLike) -> bool:
     return np.dtype(dtype).kind == "c"
 
 
+def is_64_bit(dtype: Any) -> bool:
+    """Whether JAX would narrow it without x64."""
+    return dtype in (np.float64, np.complex128, np.int64, np.uint64)
+
+
 def working_dtype(*dtypes: DTypeLike) -> DType:
     """The narrowest dtype that holds all of `dtypes` and float32.
 

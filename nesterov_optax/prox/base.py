@@ -108,8 +108,12 @@ class Prox:
         """Gives the entries that must share a scale the least of theirs."""
         return scale
 
+    def chosen(self, params: Tree) -> "Prox":
+        """The same operator, with the choice made wherever a function picks its parts."""
+        return self
+
     def resolved(self, params: Tree) -> "Prox":
-        """The same operator with the user's functions called or traced, as they are now."""
+        """The same operator with the user's functions traced, for leaves like those of `params`."""
         return self
 
     def times(self, factor: ArrayLike) -> "Prox":
@@ -157,6 +161,9 @@ class Multiple(Prox):
 
     def tie(self, scale: Tree) -> Tree:
         return self.operator.tie(scale)
+
+    def chosen(self, params: Tree) -> Prox:
+        return Multiple(self.operator.chosen(params), self.factor)
 
     def resolved(self, params: Tree) -> Prox:
         return Multiple(self.operator.resolved(params), self.factor)

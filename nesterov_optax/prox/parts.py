@@ -6,11 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from nesterov_optax._core.trees import (
-    Tree,
-    inexact_arrays,
-    leaf_name,
-)
+from nesterov_optax._core.trees import Tree, inexact_arrays, leaf_name, widened
 from nesterov_optax.prox.base import (
     Prox,
     Separable,
@@ -79,6 +75,11 @@ class ByLeaf(Prox):
     def tie(self, scale: Tree) -> Tree:
         structure, pairs = self.paired(scale)
         return structure.unflatten(d if part is None else part.tie(d) for part, d in pairs)
+
+    def chosen(self, params: Tree) -> Prox:
+        given = params if self.choose is None else widened(inexact_arrays(params, "params"))
+        structure, pairs = self.paired(given)
+        return ByLeaf(structure.unflatten(part and part.chosen(x) for part, x in pairs), None)
 
     def resolved(self, params: Tree) -> Prox:
         structure, pairs = self.paired(params)

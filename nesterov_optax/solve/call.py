@@ -4,16 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
-from nesterov_optax._core.trees import Tree, inexact_arrays, scalar_dtype, widened
+from nesterov_optax._core.precision import reading
+from nesterov_optax._core.precision.choice import Precision
+from nesterov_optax._core.trees import Tree, leaf_name, scalar_dtype, working_dtype
 from nesterov_optax.convex.method import ConvexMethod, Rule
 from nesterov_optax.prox.base import Prox, checked
 from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.objective import traced_objective
 from nesterov_optax.solve.problem import Problem
+from nesterov_optax.solve.reported import Reported
 from nesterov_optax.solve.state import Task
 from nesterov_optax.solve.terms import traced_terms
 
@@ -27,10 +32,27 @@ _METHOD_HELP = (
 
 
 def checked_start(params: Tree) -> Tree:
-    params = widened(inexact_arrays(params, "params"))
+    """Returns `params` as arrays. NumPy's and Python's numbers stay on the host, and exact."""
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype.kind != "b" and not jnp.issubdtype(array.dtype, jnp.number):
+            raise TypeError(f"{leaf_name('params', path)} must be numeric, got {leaf!r}.")
+        return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(float)
+
+    params = jax.tree.map_with_path(convert, params)
     if optax.tree.size(params) == 0:
         raise ValueError("`params` holds no numbers to optimize.")
     return params
+
+
+def _type_of(leaf: Any) -> Any:
+    """That of a parameter for its caller: floats of at least single precision."""
+    dtype = leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.inexact) else np.dtype(float)
+    dtype = jax.dtypes.canonicalize_dtype(working_dtype(dtype))
+    return jax.typeof(leaf).update(dtype=dtype, weak_type=False)
 
 
 def task_of(
@@ -45,6 +67,7 @@ def task_of(
     max_steps: Any,
     has_aux: bool,
     throw: bool,
+    dtype: Any,
 ) -> Task:
     if fun is None and not terms:
         raise TypeError("`fun` is None, so the objective must be in `terms`, but there are none.")
@@ -63,14 +86,26 @@ def task_of(
     elif not is_traced(max_steps):
         max_steps = min(whole_number("max_steps", max_steps, 0), _LARGEST_BUDGET)
 
-    prox = None if prox is None else prox.resolved(params)
-    if fun is None:
-        objective = traced_objective(lambda x: jnp.zeros((), scalar_dtype(x)), params, (), has_aux)
-    else:
-        objective = traced_objective(fun, params, args, has_aux)
-    terms = traced_terms(terms, params, args)
-    problem = Problem(Layout.of(params), objective, prox)
-    return Task(problem, rule, tol, max_steps, terms, throw=throw and bool(terms))
+    prox = None if prox is None else prox.chosen(params)
+
+    def trace(params: Tree, adapt: reading.Adapt | None) -> tuple[Any, ...]:
+        operator = None if prox is None else prox.resolved(params)
+        function, data = (_nothing, ()) if fun is None else (fun, args)
+        objective = traced_objective(function, params, data, has_aux, adapt)
+        return objective, operator, traced_terms(terms, params, args, adapt)
+
+    types = jax.tree.map(_type_of, params)
+    precision, traced, original = reading.read(Precision.of(dtype), trace, types)
+    objective, operator, own_terms = traced
+    problem = Problem(Layout.of(reading.typed(precision, types), params), objective, operator)
+    reported = Reported.of(types, original[0], original[2])
+    return Task(
+        problem, rule, tol, max_steps, precision, reported, own_terms, throw=throw and bool(terms)
+    )
+
+
+def _nothing(params: Tree) -> jax.Array:
+    return jnp.zeros((), scalar_dtype(params))
 
 
 def _rule_of(method: Any, prox: Prox | None) -> Rule:

@@ -33,4 +33,5 @@ def has_diverged(task: Task, run: Run, stalled: bool = False) -> jax.Array:
         drop / size < (eps if stalled else flat_curvature(eps)) * size
     )
     far = (abs(point.x) > abs(run.start) * _FAR_OUT).any()
-    return (abs(point.x) > horizon).any() | (point.value < -horizon) | (straight & far)
+    beyond = abs(point.x) > min(horizon, task.reported.largest)
+    return beyond.any() | (point.value < -horizon) | (straight & far)

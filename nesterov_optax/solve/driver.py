@@ -11,6 +11,8 @@ import numpy as np
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.precision import staging
+from nesterov_optax._core.precision.choice import Precision
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.solve.progress import ProgressBar, over_batch
 from nesterov_optax.solve.sweep import Sweep
@@ -32,15 +34,6 @@ def _quick_compilation() -> dict[str, Any]:
     return options
 
 
-def _compiled(function: Callable[..., Any], outermost: bool) -> Any:
-    @functools.wraps(function)
-    def at_full_precision(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return function(*arguments)
-
-    return jax.jit(at_full_precision, compiler_options=_quick_compilation() if outermost else None)
-
-
 class _Pause(NamedTuple):
     """Over the whole batch of a `vmap`, so that it is concrete wherever `jit` is not in use."""
 
@@ -51,52 +44,107 @@ class _Pause(NamedTuple):
 class _Programs:
     """Those of one kind of job. They are freed with it."""
 
-    def __init__(self, kind: Any, progress: bool, outermost: bool) -> None:
+    def __init__(self, kind: Any, precision: Precision, progress: bool, outermost: bool) -> None:
         names = ("path", "strength") if kind is Sweep else ("minimize", "step")
         report = ProgressBar(*names).report if progress else None
         self.interval: float = _FIRST_INTERVAL  # the evaluations between pauses
 
+        @jax.jit
         def start(job: Any, params: Tree) -> Any:
-            return kind.start(*jax.lax.stop_gradient((job, params)))
+            return kind.start(job, params)
 
-        def advance(job: Any, state: Any, interval: jax.Array) -> tuple[Any, _Pause]:
+        @jax.jit
+        def advance(job: Any, state: Any, interval: Any) -> tuple[Any, jax.Array, jax.Array]:
             until = state.evaluations + jnp.minimum(interval, _NO_PAUSE - state.evaluations)
-            state = state.advanced(jax.lax.stop_gradient(job), until, report)
-            return state, _Pause(*over_batch(state.running, state.is_doubtful))
+            state = state.advanced(job, until, report)
+            return state, state.running, state.is_doubtful
 
+        @jax.jit
         def examine(job: Any, state: Any) -> Any:
-            return state.examined(jax.lax.stop_gradient(job))
+            return state.examined(job)
 
+        @jax.jit
         def finish(job: Any, state: Any) -> Any:
-            return state.finished(job)
+            return state.finished(precision.cast(job))
 
-        self.start, self.advance, self.examine, self.finish = (
-            _compiled(f, outermost) for f in (start, advance, examine, finish)
+        def run(job: Any, params: Tree) -> Any:
+            job, params = precision.cast((job, params))
+            return examine(job, advance(job, start(job, params), np.int32(_NO_PAUSE))[0])
+
+        def staged(job: Any, params: Tree) -> Any:
+            state = staging.call(precision, run, *_constant((job, params)))
+            return staging.call(precision, finish, job, state)
+
+        def advance_and_pause(*arguments: Any) -> tuple[Any, _Pause]:
+            state, *pause = staging.call(precision, advance, *arguments)
+            return state, _Pause(*over_batch(*pause))
+
+        jit = functools.partial(
+            jax.jit, compiler_options=_quick_compilation() if outermost else None
+        )
+        self.staged, self.advance, self.cast = staged, jit(advance_and_pause), jit(precision.cast)
+        self.start, self.examine, self.finish = (
+            jit(functools.partial(staging.call, precision, f)) for f in (start, examine, finish)
         )
 
 
+def _constant(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
+
+
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _programs(kind: Any, structure: Any, progress: bool, outermost: bool) -> _Programs:
-    return _Programs(kind, progress, outermost)
+def _programs(
+    kind: Any, structure: Any, precision: Precision, progress: bool, outermost: bool
+) -> _Programs:
+    return _Programs(kind, precision, progress, outermost)
 
 
 def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
     """Runs a `Task` as a `Single` or a `Plan` as a `Sweep`. Also marks diverging entries."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
-    leaves, structure = jax.tree.flatten((job, params))
-    programs = _programs(kind, structure, progress, not staged and not any(map(is_traced, leaves)))
+    precision, (leaves, structure) = job.precision, jax.tree.flatten((job, params))
+    outermost = not staged and not any(map(is_traced, leaves))
+    programs = _programs(kind, structure, precision, progress, outermost)
+    # A view, so that JAX caches no conversion of the caller's array: see `numpy_views`.
+    leaves = [precision.cast(x).view() if isinstance(x, np.ndarray) else x for x in leaves]
+    if staged:
+        return programs.staged(*structure.unflatten(leaves))  # type: ignore[no-any-return]
+    # The type of a number on the host changes with the flag. A tracer may wrap one, and a
+    # derivative may keep one for later.
+    leaves = [jnp.copy(x) if is_traced(x) else x for x in leaves]
+    with precision.context():
+        if not outermost:
+            leaves = _where(lambda x: not isinstance(x, jax.Array), jax.device_put, leaves)
+        return _with_pauses(programs, precision, leaves, structure)
+
+
+def _with_pauses(
+    programs: _Programs, precision: Precision, leaves: list[Any], structure: Any
+) -> Any:
+    # The data go to the device, and into the precision, once and not at each pause.
+    leaves = _where(lambda x: isinstance(x, np.ndarray) and x.ndim > 0, jax.device_put, leaves)
+    fixed = _where(lambda x: not precision.holds(x), programs.cast, _constant(leaves))
+    job, params = structure.unflatten(fixed)
     state = programs.start(job, params)
     while True:
         started = time.perf_counter()
-        state, pause = programs.advance(
-            job, state, np.int32(_NO_PAUSE if staged else programs.interval)
-        )
-        if staged or not pause.running:
+        state, pause = programs.advance(job, state, np.int32(programs.interval))
+        if not pause.running:
             break
         # Processes that share a solve must pause together, so they cannot go by their clocks.
         if jax.process_count() == 1:
             interval = programs.interval * min(_SECONDS / (time.perf_counter() - started), 32)
             programs.interval = np.clip(interval, _FIRST_INTERVAL / 8, _NO_PAUSE // 2)
-    if staged or pause.doubtful:
+    if pause.doubtful:
         state = programs.examine(job, state)
-    return programs.finish(job, state)  # type: ignore[no-any-return]
+    moving = (x if is_traced(x) else cast for x, cast in zip(leaves, fixed, strict=True))
+    return programs.finish(structure.unflatten(moving)[0], state)
+
+
+def _where(
+    condition: Callable[[Any], bool], change: Callable[[Any], Any], leaves: list[Any]
+) -> list[Any]:
+    """Changes all the leaves that meet `condition` in one call."""
+    chosen = {index: x for index, x in enumerate(leaves) if condition(x)}
+    changed = change(chosen) if chosen else {}
+    return [changed.get(index, x) for index, x in enumerate(leaves)]

@@ -12,8 +12,10 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.precision.choice import Single
 from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.result import BadStartError, ConvergenceError, Path, Result, Status
+from nesterov_optax.solve.state import Task
 from nesterov_optax.solve.vector import Vector, each
 
 _NAMED = 8  # entries or strengths in a message
@@ -23,8 +25,7 @@ _ADVICE = {
     Status.NONFINITE: "the objective's value or gradient is not finite at the start.{missing} Check"
     " the data for NaN and the prox's numbers, and start inside the objective's domain",
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"
-    " minimum. This precision may be unable to resolve the answer, as with nearly collinear"
-    " columns: center them, or enable float64. Otherwise `tol` may be too small, the point may be a"
+    " minimum. {precision} Otherwise `tol` may be too small, the point may be a"
     " saddle without curvature, or the objective may overflow or not be smooth (a term such as"
     " |x| belongs in `prox` or `terms`)",
     Status.NO_MINIMIZER: "the objective keeps falling, or levels out only by rounding, as {names}"
@@ -34,6 +35,16 @@ _ADVICE = {
     " and `prox`. The last point is about as near to them as any, and the largest `multipliers`"
     " show which ones conflict",
 }
+_CENTER = "unable to resolve the answer, as with nearly collinear columns: center them"
+_PRECISION = {
+    None: f"Rounding may leave it {_CENTER}.",
+    Single.ASKED: f"Float32 may be {_CENTER} and drop redundant ones, or leave `dtype` out to solve"
+    " in float64.",
+    Single.DEVICE: f"This device's float32 may be {_CENTER} and drop redundant ones, or add a small"
+    " ridge penalty.",
+    Single.CALLBACK: f"A callback returns float32, which may be {_CENTER} and drop redundant ones,"
+    " or set `jax_enable_x64` and return float64.",
+}
 _NO_LARGEST = (
     "path found no largest strength: either no strength brings the penalty to 0, as under a ridge,"
     " or it is 0 at every strength, as under a constraint or with nothing to fit. Pass an array of"
@@ -42,7 +53,7 @@ _NO_LARGEST = (
 _NO_DERIVATIVE = (
     "minimize cannot differentiate this solution. It or the multipliers of its `terms` are not"
     " unique, or an entry of a term is too near a kink to tell its side, so the derivative may not"
-    " exist. If the problem is not degenerate, lower `tol` or enable float64. The derivative of"
+    " exist. If the problem is not degenerate, lower `tol`. The derivative of"
     " `value` alone is always available from `jax.grad`."
 )
 
@@ -54,7 +65,9 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + more
 
 
-def _raise_failure(result: Any, diverging: Vector, layout: Layout, missing: str, hint: str) -> None:
+def _raise_failure(
+    result: Any, diverging: Vector, layout: Layout, single: Single | None, missing: str, hint: str
+) -> None:
     """Raises for the first solve that failed. Leading axes are those of `vmap`."""
     failing = np.asarray(result.status) != Status.CONVERGED
     if not failing.any():
@@ -70,6 +83,7 @@ def _raise_failure(result: Any, diverging: Vector, layout: Layout, missing: str,
     names = layout.marked_names(each(lambda block: np.asarray(block)[first], diverging))
     advice = _ADVICE[status].format(
         names=_listed(names) + (" runs away" if len(names) == 1 else " run away"),
+        precision=_PRECISION[single],
         missing=missing and f" {missing}",
     )
     caller = "path" if is_path else "minimize"
@@ -89,9 +103,10 @@ def _raise_failure(result: Any, diverging: Vector, layout: Layout, missing: str,
 
 
 def raising(
-    result: _Outcome, diverging: Vector, layout: Layout, missing: Callable[[], str]
+    result: _Outcome, diverging: Vector, task: Task, missing: Callable[[], str]
 ) -> _Outcome:
     """Returns `result` if it converged. Otherwise raises, now or when the traced program runs."""
+    layout, single = task.problem.layout, task.precision.single
     kept = "The other answers are" if isinstance(result, Path) else "The last point is"
     if not is_traced(result.status):
         if not np.all(result.converged):
@@ -99,13 +114,13 @@ def raising(
                 lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, result
             )
             _raise_failure(
-                settled, diverging, layout, missing(), f"{kept} in this error's `result`."
+                settled, diverging, layout, single, missing(), f"{kept} in this error's `result`."
             )
         return result
 
     summary = result._replace(params=None, aux=None, multipliers=(), history=None)
     leaves, structure = jax.tree.flatten(jax.lax.stop_gradient((summary, diverging)))
-    passed = _check_p.bind(*leaves, check=_Converged(structure, layout))
+    passed = _check_p.bind(*leaves, check=_Converged(structure, layout, single))
     # Every output depends on the check, so that it cannot be removed as dead code.
     return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result)  # type: ignore[no-any-return]
 
@@ -114,11 +129,12 @@ def raising(
 class _Converged:
     structure: Any
     layout: Layout
+    single: Single | None
 
     def __call__(self, *leaves: Any) -> None:
         summary, diverging = self.structure.unflatten(leaves)
         hint = "Pass `throw=False` to get the status and the last point instead."
-        _raise_failure(summary, diverging, self.layout, "", hint)
+        _raise_failure(summary, diverging, self.layout, self.single, "", hint)
 
 
 def refusing_derivative(sound: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nesterov_optax._core.hyperparameters import is_traced
-from nesterov_optax._core.trees import DType, Tree, is_complex, scalar_dtype
+from nesterov_optax._core.trees import DType, Tree, is_complex, working_dtype
 from nesterov_optax.solve.vector import Vector
 
 
@@ -25,11 +25,13 @@ class Layout:
     dtype: DType  # of the vector
 
     @staticmethod
-    def of(params: Tree) -> "Layout":
+    def of(params: Tree, placed: Tree = None) -> "Layout":
+        """If `params` holds only types, `placed` has arrays that show which leaves are sharded."""
         leaves, structure = jax.tree.flatten(params)
         shapes, dtypes = (tuple(getattr(x, name) for x in leaves) for name in ("shape", "dtype"))
-        apart = tuple(len(leaves) == 1 or _is_sharded(leaf) for leaf in leaves)
-        return Layout(structure, shapes, dtypes, apart, scalar_dtype(params))
+        arrays = leaves if placed is None else jax.tree.leaves(placed)
+        apart = tuple(len(leaves) == 1 or _is_sharded(leaf) for leaf in arrays)
+        return Layout(structure, shapes, dtypes, apart, np.finfo(working_dtype(*dtypes)).dtype)
 
     @property
     def is_real(self) -> bool:
@@ -85,4 +87,4 @@ class Layout:
 def _is_sharded(leaf: jax.Array) -> bool:
     if is_traced(leaf):
         return any(jax.typeof(leaf).sharding.spec)
-    return not leaf.sharding.is_fully_replicated
+    return isinstance(leaf, jax.Array) and not leaf.sharding.is_fully_replicated

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import optax
+from jax.typing import DTypeLike
 
 from nesterov_optax._core.trees import Scalar, Tree
 from nesterov_optax.convex.auto_fista import auto_fista
@@ -30,6 +31,7 @@ def minimize(
     throw: bool = True,
     progress: bool = False,
     history: bool = False,
+    dtype: DTypeLike | None = None,
 ) -> Result:
     """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`, in one compiled loop.
 
@@ -59,6 +61,9 @@ def minimize(
         throw: If false, a failure is reported in `status` alone, with no host callback.
         progress: Whether to show a tqdm bar.
         history: Whether to keep the value and residual at each check.
+        dtype: The precision of the solve, and not of its results. By default it is float64, with
+            or without JAX's x64 flag, but float32 on a TPU. `jnp.float32` is quicker on a large
+            problem, and fails on one that it cannot resolve.
 
     Returns:
         The solution and how it was reached.
@@ -75,12 +80,12 @@ def minimize(
         [2. 0.]
     """
     params = call.checked_start(params)
-    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
-    task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
+    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "dtype": dtype}
+    task = call.task_of(
+        fun, params, args, prox=prox, terms=terms, has_aux=has_aux, throw=throw, **settings
+    )
     result, diverging = driver.solve(Single, task.replace(history=bool(history)), params, progress)
     if result.history is not None:
         result = result._replace(history=trimmed(result.history))
     missing = functools.partial(missing_values, fun, args)
-    return cast(
-        Result, raising(result, diverging, task.problem.layout, missing) if throw else result
-    )
+    return cast(Result, raising(result, diverging, task, missing) if throw else result)

@@ -46,7 +46,7 @@ class Rounds(NamedTuple):
 
 def round_of(task: Task, rounds: Rounds) -> Task:
     problem = augmented(task.problem, task.terms, rounds.smoothings)
-    return Task(problem, task.rule, None, task.max_steps, (), rounds.schedule.inner)
+    return task.replace(problem=problem, tol=None, terms=(), inner=rounds.schedule.inner)
 
 
 def start(task: Task, x: Vector, log: Log | None) -> Rounds:

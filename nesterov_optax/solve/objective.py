@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nesterov_optax._core import programs
+from nesterov_optax._core.precision.reading import Adapt
 from nesterov_optax._core.trees import Tree, inexact_arrays
 from nesterov_optax.solve.data import tracing
 from nesterov_optax.solve.data.explanations import missing_values
@@ -40,13 +41,19 @@ def _value_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     return inexact_arrays(value, "fun"), aux
 
 
-def traced(function: Callable[..., Tree], params: Tree, args: tuple[Any, ...]) -> programs.Program:
+def traced(
+    function: Callable[..., Tree], params: Tree, args: tuple[Any, ...], adapt: Adapt | None = None
+) -> programs.Program:
     """`function(params, *args)` as a program of `params`, with the numbers that it reads now."""
-    return tracing.trace(function, params, args, lambda output: output)
+    return tracing.trace(function, params, args, lambda output: output, adapt)
 
 
 def traced_objective(
-    fun: Callable[..., Any], params: Tree, args: tuple[Any, ...], has_aux: bool = False
+    fun: Callable[..., Any],
+    params: Tree,
+    args: tuple[Any, ...],
+    has_aux: bool = False,
+    adapt: Adapt | None = None,
 ) -> programs.Program:
     """`checked_objective` as a program, with the numbers that `fun` reads now."""
-    return tracing.trace(fun, params, args, lambda output: _value_and_aux(output, has_aux))
+    return tracing.trace(fun, params, args, lambda output: _value_and_aux(output, has_aux), adapt)

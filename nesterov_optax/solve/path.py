@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, numbers, whole_number
 from nesterov_optax._core.trees import Scalar, Tree
@@ -34,6 +34,7 @@ def path(
     has_aux: bool = False,
     throw: bool = True,
     progress: bool = False,
+    dtype: DTypeLike | None = None,
 ) -> Path:
     """Minimizes f + λh for each strength λ, largest first and each from the last answer.
 
@@ -54,6 +55,7 @@ def path(
         has_aux: Whether `fun` returns a pair of the value and anything else.
         throw: If false, a failure is reported in `status` alone.
         progress: Whether to show a tqdm bar.
+        dtype: As for `minimize`.
 
     Returns:
         The strengths, and the fields of `Result` with a leading axis.
@@ -72,11 +74,13 @@ def path(
     if prox is None:
         raise TypeError("`path` needs a penalty at strength 1, such as `prox=nag.prox.l1(1.0)`.")
     params, grid = call.checked_start(params), _grid(strengths)
-    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "has_aux": has_aux}
-    task = call.task_of(fun, params, args, prox=prox, terms=terms, throw=throw, **settings)
+    settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "dtype": dtype}
+    task = call.task_of(
+        fun, params, args, prox=prox, terms=terms, has_aux=has_aux, throw=throw, **settings
+    )
     found, diverging = driver.solve(Sweep, Plan(task, *grid), params, progress)
     missing = functools.partial(missing_values, fun, args)
-    return cast(Path, raising(found, diverging, task.problem.layout, missing) if throw else found)
+    return cast(Path, raising(found, diverging, task, missing) if throw else found)
 
 
 def _grid(strengths: Any) -> tuple[Any, Any]:

@@ -25,10 +25,10 @@ class Single(NamedTuple):
 
     @staticmethod
     def start(task: Task, params: Tree) -> "Single":
-        if task.problem.operator is not None:  # for its checks of shapes
-            jax.eval_shape(task.problem.operator.apply, params, 0.0)
         x = task.problem.layout.pack(params)
-        task, log = prepared(task, x), Log.empty(x.dtype) if task.history else None
+        if task.problem.operator is not None:  # for its checks of shapes
+            jax.eval_shape(task.problem.operator.apply, task.problem.layout.unpack(x), 0.0)
+        task, log = prepared(task, x), Log.empty(task.reported.scalar) if task.history else None
         run = loop.start(task, x, None, None if task.terms else log)
         rounds = multipliers.start(task, run.start, log) if task.terms else None
         return Single(run, rounds, x.filled(False, bool))

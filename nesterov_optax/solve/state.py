@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from nesterov_optax._core.precision.choice import Precision
 from nesterov_optax.convex.method import Rule
 from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.krylov import Krylov
 from nesterov_optax.solve.problem import Point, Problem
+from nesterov_optax.solve.reported import Reported
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.terms import Term
 from nesterov_optax.solve.vector import Vector
@@ -57,6 +59,8 @@ class Task:
     rule: Rule
     tol: Any
     max_steps: Any
+    precision: Precision = dataclasses.field(metadata={"static": True})
+    reported: Reported = dataclasses.field(metadata={"static": True})
     terms: tuple[Term, ...] = ()
     inner: Any = None  # an `InnerGoal`, if the objective is an augmented Lagrangian
     history: bool = dataclasses.field(default=False, metadata={"static": True})

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nesterov_optax._core.affine import is_affine
+from nesterov_optax._core.precision.reading import Adapt
 from nesterov_optax._core.programs import Program
 from nesterov_optax._core.trees import Tree, inexact_arrays, widened
 from nesterov_optax.prox.base import Prox, checked
@@ -24,14 +25,17 @@ class Term(NamedTuple):
         return widened(inexact_arrays(self.function(params), "A term's output"))
 
 
-def traced_terms(terms: Any, params: Tree, args: tuple[Any, ...]) -> tuple[Term, ...]:
+def traced_terms(
+    terms: Any, params: Tree, args: tuple[Any, ...], adapt: Adapt | None = None
+) -> tuple[Term, ...]:
     """Checks the user's pairs, and traces them with the numbers that they read now."""
     if not isinstance(terms, list | tuple):
         raise TypeError(f"`terms` must be a list of pairs, {_EXAMPLE}.")
-    return tuple(_traced(f"`terms[{i}]`", pair, params, args) for i, pair in enumerate(terms))
+    named = ((f"`terms[{i}]`", pair) for i, pair in enumerate(terms))
+    return tuple(_traced(name, pair, params, args, adapt) for name, pair in named)
 
 
-def _traced(name: str, pair: Any, params: Tree, args: tuple[Any, ...]) -> Term:
+def _traced(name: str, pair: Any, params: Tree, args: tuple[Any, ...], adapt: Adapt | None) -> Term:
     if not isinstance(pair, list | tuple) or len(pair) != 2 or not callable(pair[0]):
         raise TypeError(f"{name} must be a pair of an affine function and an operator, {_EXAMPLE}.")
     function, operator = pair[0], checked(pair[1], f"The second half of {name}")
@@ -42,7 +46,7 @@ def _traced(name: str, pair: Any, params: Tree, args: tuple[Any, ...]) -> Term:
         raise TypeError(
             f"The function of {name} takes more than the parameters, but `*args` is empty."
         )
-    program = traced(function, params, args if takes_data else ())
+    program = traced(function, params, args if takes_data else (), adapt)
     if not is_affine(program):
         raise ValueError(
             f"The function of {name} is not affine in the parameters. It may only add them, select"

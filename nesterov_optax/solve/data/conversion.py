@@ -2,13 +2,15 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.sparse import issparse  # type: ignore[import-untyped, unused-ignore]
 
+from nesterov_optax._core.precision.choice import x64_is_on
 from nesterov_optax.solve.data import tables
 from nesterov_optax.solve.data.names import DataError
 from nesterov_optax.solve.data.sparse import from_scipy
+
+_LARGEST_LABEL = 2**24
 
 
 def is_sparse(leaf: Any) -> bool:
@@ -39,12 +41,20 @@ def converted(leaf: Any, name: str) -> Any:
         leaf = tables.as_numbers(leaf, name)
     if isinstance(leaf, np.ma.MaskedArray):
         leaf = leaf.data
-    return leaf.astype(float) if _would_wrap(leaf) else leaf
+    return leaf
 
 
-def _would_wrap(array: Any) -> bool:
-    narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind not in "iu" or narrowed == array.dtype:
-        return False
-    limits = np.iinfo(narrowed)
-    return bool(array.min(initial=0) < limits.min or array.max(initial=0) > limits.max)
+def unwrappable(leaf: Any) -> Any:
+    """Floats for integers too large to be labels, such as time stamps, whose powers would wrap.
+
+    Under x64, those that float64 would round stay as they are.
+    """
+    if not isinstance(leaf, np.ndarray) or leaf.dtype not in (np.int64, np.uint64):
+        return leaf
+    largest = max(-int(leaf.min(initial=0)), int(leaf.max(initial=0)))
+    if largest <= _LARGEST_LABEL:
+        return leaf
+    floats = leaf.astype(float)
+    with np.errstate(invalid="ignore"):
+        is_rounded = largest > 2**53 and (floats.astype(leaf.dtype) != leaf).any()
+    return leaf if is_rounded and x64_is_on() else floats

@@ -19,9 +19,9 @@ _WIDTH = 8  # narrower chunks leave more to scatter, and wider ones more padding
 class Chunks(NamedTuple):
     """A matrix's rows, cut into padded chunks of one width, so that a dense row costs no more."""
 
-    values: jax.Array
-    columns: jax.Array
-    rows: jax.Array  # one for each chunk
+    values: Any
+    columns: Any
+    rows: Any  # one for each chunk
 
     @classmethod
     def of(cls, csr: Any) -> "Chunks":
@@ -36,7 +36,7 @@ class Chunks(NamedTuple):
         # Padding repeats the row's last column, so that 0·∞ cannot spoil a row that is finite.
         columns[padded] = csr.indices[ends - 1]
         rows = np.repeat(np.arange(len(lengths), dtype=np.int32), (lengths + padding) // _WIDTH)
-        return cls(*jax.device_put((values.reshape(-1, _WIDTH), columns.reshape(-1, _WIDTH), rows)))
+        return cls(values.reshape(-1, _WIDTH), columns.reshape(-1, _WIDTH), rows)
 
 
 def product(by_row: Chunks, by_column: Chunks, height: int, operand: jax.Array) -> jax.Array:

@@ -15,18 +15,20 @@ _general: Any = BCOO  # JAX attaches its operators later, where type checkers ca
 
 
 def from_scipy(matrix: Any) -> BCOO:
-    """A copy in floats, without duplicates."""
-    dtype = jax.dtypes.canonicalize_dtype(matrix.dtype if matrix.dtype.kind in "fc" else float)
+    """A copy in floats, without duplicates. It is on the host, where it keeps its digits."""
+    dtype = matrix.dtype if matrix.dtype.kind in "fc" else np.dtype(float)
     if matrix.ndim != 2:
         entries = matrix.tocoo(copy=True)
         entries.sum_duplicates()
         indices = np.stack(entries.coords, axis=1, dtype=np.int32)
-        return BCOO((jnp.asarray(entries.data, dtype), jnp.asarray(indices)), shape=matrix.shape)
+        parts = entries.data.astype(dtype), indices
+        like: Any = jax.eval_shape(lambda parts: BCOO(parts, shape=matrix.shape), parts)
+        return jax.tree.unflatten(jax.tree.structure(like), parts)  # type: ignore[no-any-return]
     csr = matrix.tocsr(copy=True)
     csr.sum_duplicates()
     csr.data = csr.data.astype(dtype, copy=False)
     rows = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(csr.indptr))
-    stored = jax.device_put((csr.data, rows, csr.indices.astype(np.int32, copy=False)))
+    stored = csr.data, rows, csr.indices.astype(np.int32, copy=False)
     return SparseMatrix(csr.shape, stored, Chunks.of(csr), Chunks.of(csr.tocsc().T))
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse  # type: ignore[import-untyped, unused-ignore]
@@ -35,7 +34,8 @@ def from_pandas(table: Any, name: str) -> Any:
     if table.ndim == 1:
         values = _column(table, name if table.name is None else f"Column {table.name!r} of {name}")
         # Small types would wrap around in arithmetic, as 2y − 1 does in uint8.
-        return _integers(values) if values.dtype.kind in "iu" else values
+        fits = values.dtype.kind in "iu" and int(values.max(initial=0)) < 2**63
+        return values.astype(int) if fits else values
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in table.dtypes):
         values = table.to_numpy(np.float32 if set(table.dtypes) == {np.dtype("f")} else float)
         if np.isfinite(values).all():
@@ -46,12 +46,6 @@ def from_pandas(table: Any, name: str) -> Any:
     entries, rows = zip(*itertools.starmap(_stored, columns), strict=True)
     starts = np.cumsum([0, *map(len, rows)])
     return sparse.csc_array((np.concatenate(entries), np.concatenate(rows), starts), table.shape)
-
-
-def _integers(values: NDArray[Any]) -> NDArray[Any]:
-    """Those too large to be labels, such as time stamps, become floats, whose sums cannot wrap."""
-    limit = 1 / np.finfo(jax.dtypes.canonicalize_dtype(float)).eps
-    return values.astype(int if np.all(np.abs(values, dtype=float) <= 2 * limit) else float)
 
 
 def _column(column: Any, name: str) -> NDArray[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 from nesterov_optax._core import arguments, programs
+from nesterov_optax._core.precision.choice import x64_is_on
+from nesterov_optax._core.precision.reading import Adapt
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.solve.data import conversion, explanations, tables
 from nesterov_optax.solve.data.names import DataError, named_leaves
@@ -15,7 +17,11 @@ _MOST_MIXTURES = 14  # all those of four tables
 
 
 def trace(
-    function: Callable[..., Any], params: Tree, args: tuple[Any, ...], check: Callable[[Any], Tree]
+    function: Callable[..., Any],
+    params: Tree,
+    args: tuple[Any, ...],
+    check: Callable[[Any], Tree],
+    adapt: Adapt | None,
 ) -> programs.Program:
     """`check(function(params, *args))` as a program of `params`.
 
@@ -27,35 +33,46 @@ def trace(
     names = {id(leaf): name for name, leaf in reversed(named)}
     conversions: dict[int, Any] = {}
 
-    def attempt(kept: set[int]) -> programs.Program:
+    def attempt(kept: set[int], whole: bool) -> programs.Program:
         def prepared(leaf: Any) -> Any:
             if id(leaf) in kept:
                 return leaf
             if id(leaf) not in conversions:
                 conversions[id(leaf)] = conversion.converted(leaf, names.get(id(leaf), ""))
-            return conversions[id(leaf)]
+            return conversions[id(leaf)] if whole else conversion.unwrappable(conversions[id(leaf)])
 
         call = jax.tree.map(prepared, (arguments.transparent(function), args))
         template, arrays = arguments.separate(call)
 
         def run(params: Tree, *arrays: Any) -> Tree:
-            function, args = template.filled(arrays)
+            call = template.filled(arrays)
+            function, args = call if adapt is None else adapt(call)
             return check(function(params, *args))
 
         return programs.trace(run, params, bound=arrays)
 
     errors: list[Exception] = []
-    for kept in _choices(named, errors):
+    for kept, whole in _attempts(named, errors, conversions):
         try:
-            program = attempt(kept)
+            program = attempt(kept, whole)
         except Exception as error:  # pandas refuses a tracer with errors of many types
             errors.append(error)
             if explanations.is_about_shapes(error):
                 break
         else:
-            explanations.check_no_square(program, [(n, x) for n, x in named if id(x) not in kept])
+            converted = [(name, x) for name, x in named if id(x) not in kept]
+            explanations.check_no_square(program, converted)
             return program
     raise _reported(errors, function, named)
+
+
+def _attempts(
+    named: explanations.Named, errors: list[Exception], conversions: dict[int, Any]
+) -> Iterator[tuple[set[int], bool]]:
+    """Large integers are first given as floats. A function that fails then may need them whole."""
+    yield from ((kept, False) for kept in _choices(named, errors))
+    if any(conversion.unwrappable(x) is not x for x in conversions.values()) and x64_is_on():
+        yield from ((kept, True) for kept in _choices(named, errors))
 
 
 def _choices(named: explanations.Named, errors: list[Exception]) -> Iterator[set[int]]:

@@ -1,0 +1,176 @@
+"""Takes what a traced program does in 32 bits as done in 64."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from nesterov_optax._core import programs
+from nesterov_optax._core.arguments import CACHED_PROGRAMS
+from nesterov_optax._core.jaxprs import (
+    bind,
+    converted,
+    equations,
+    inner_jaxprs,
+    interpret,
+    map_jaxprs,
+)
+from nesterov_optax._core.precision.choice import Precision
+from nesterov_optax._core.programs import Program
+from nesterov_optax._core.tracing import enable_x64
+from nesterov_optax._core.trees import Tree
+
+# These run code whose types are fixed.
+FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map"}
+FOREIGN |= {"custom_vmap_call", "in_precision", "call_exported"}
+# These mean something else for wider numbers, or refuse them.
+_BITWISE = {"bitcast_convert_type", "nextafter", "clz", "population_count", "shift_left"}
+_BITWISE |= {"shift_right_logical", "random_seed", "lu_pivots_to_permutation"}
+_DOUBLE = Precision()
+
+
+def widened(program: Program, x64: bool) -> Program:
+    """`program` in float64. If it was traced without `x64`, its int32 may stand for int64 too."""
+    template = _template(program.code, x64)
+    if template is None:
+        return program
+    return Program(template.code, [*template.captured, *program.captured])
+
+
+@functools.lru_cache(maxsize=CACHED_PROGRAMS)
+def _template(code: Any, x64: bool) -> Program | None:
+    wide = _Wide(x64)
+    if not any(map(wide.is_in, code.jaxprs)):
+        return None
+
+    def run(*inputs: Any) -> Tree:
+        return code.output.unflatten(wide.run(code.jaxpr, *inputs))
+
+    with _DOUBLE.context():
+        return programs.trace(run, *(wide.aval(x.aval) for x in code.jaxpr.invars))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Wide:
+    """An interpreter for jaxprs that were traced with the flag `x64`."""
+
+    x64: bool
+
+    def dtype(self, dtype: Any) -> Any:
+        is_int32 = not self.x64 and dtype == np.int32
+        return np.dtype(np.int64) if is_int32 else _DOUBLE.dtype_for(dtype)
+
+    def aval(self, aval: Any) -> Any:
+        return aval.update(dtype=self.dtype(aval.dtype)) if self._changes(aval) else aval
+
+    def _changes(self, aval: Any) -> bool:
+        return hasattr(aval, "dtype") and self.dtype(aval.dtype) != aval.dtype
+
+    def is_in(self, jaxpr: Any) -> bool:
+        """Whether there is anything to widen."""
+        ends = any(self._changes(x.aval) for x in (*jaxpr.invars, *jaxpr.outvars))
+        return ends or any(map(self._touches, equations(jaxpr)))
+
+    def _touches(self, eqn: Any) -> bool:
+        return any(self._changes(x.aval) for x in (*eqn.invars, *eqn.outvars))
+
+    def _read(self, value: Any, aval: Any) -> Any:
+        return converted(value, self.aval(aval))
+
+    def run(self, jaxpr: Any, *inputs: Any) -> list[Any]:
+        outputs = interpret(jaxpr, inputs, self.equation)
+        return [self._read(*pair) for pair in zip(outputs, _out_avals(jaxpr), strict=True)]
+
+    def equation(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in FOREIGN | _BITWISE:
+            return _as_traced(eqn, inputs)
+        inputs = [self._read(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
+        if name in programs.HAS_RULES:
+            return self._with_rule(eqn)(*inputs)  # type: ignore[no-any-return]
+        if not self._touches(eqn) and not any(map(self.is_in, inner_jaxprs(eqn))):
+            return bind(eqn, inputs)
+        if name == "jit":
+            return jax.jit(functools.partial(self.run, eqn.params["jaxpr"]))(*inputs)  # type: ignore[no-any-return]
+        if name == "cond":
+            inputs[0] = converted(inputs[0], eqn.invars[0].aval)
+        eqn = map_jaxprs(self._jaxpr, eqn)
+        params = {k: self.dtype(x) if isinstance(x, np.dtype) else x for k, x in eqn.params.items()}
+        return bind(eqn.replace(params=params), inputs)
+
+    def _jaxpr(self, jaxpr: Any) -> Any:
+        avals = (self.aval(x.aval) for x in getattr(jaxpr, "jaxpr", jaxpr).invars)
+        closed = jax.make_jaxpr(functools.partial(self.run, jaxpr))(*avals)
+        return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
+
+    def _called(self, function: Callable[..., Tree], avals: Tree, *arguments: Tree) -> Tree:
+        """Traces `function` as its author would have, and runs it wide."""
+        with enable_x64(self.x64):
+            program = programs.trace(function, *avals)
+        outputs = self.run(program.code.jaxpr, *program.captured, *jax.tree.leaves(arguments))
+        return program.code.output.unflatten(outputs)
+
+    def _with_rule(self, eqn: Any) -> Any:
+        """JAX traces a custom derivative only when it needs it, so it is widened then."""
+        ins, outs = ([x.aval for x in atoms] for atoms in (eqn.invars, eqn.outvars))
+
+        def narrow(inputs: list[Any]) -> Callable[[list[Any]], Any]:
+            def of_floats(floats: list[Any]) -> Any:
+                pairs = zip(inputs, floats, strict=True)
+                outputs = bind(eqn, [x if moved is None else moved for x, moved in pairs])
+                return _floats(outputs, outs), outputs
+
+            return of_floats
+
+        def push(inputs: list[Any], tangents: list[Any]) -> Any:
+            return jax.jvp(narrow(inputs), (_floats(inputs, ins),), (tangents,), has_aux=True)[1:]
+
+        def linearize(inputs: list[Any]) -> Any:
+            return jax.vjp(narrow(inputs), _floats(inputs, ins), has_aux=True)
+
+        def jvp(primals: Any, tangents: Any) -> Any:
+            pushed, outputs = self._called(
+                push, (ins, _floats(ins, ins)), primals, _floats(tangents, ins)
+            )
+            zeros = map(jax.custom_derivatives.zero_from_primal, outputs)
+            return outputs, [z if t is None else t for t, z in zip(pushed, zeros, strict=True)]
+
+        def forward(*inputs: Any) -> Any:
+            return self._called(lambda x: linearize(x)[2], (ins,), inputs), inputs
+
+        def backward(inputs: Any, cotangents: Any) -> Any:
+            avals, cotangents = (ins, _floats(outs, outs)), _floats(cotangents, outs)
+            return tuple(
+                self._called(lambda x, c: linearize(x)[1](c)[0], avals, inputs, cotangents)
+            )
+
+        def primal(*inputs: Any) -> list[Any]:
+            return self.run(eqn.params["call_jaxpr"], *inputs)
+
+        if eqn.primitive.name == "custom_jvp_call":
+            with_jvp = jax.custom_jvp(primal)
+            with_jvp.defjvp(jvp)
+            return with_jvp
+        with_vjp = jax.custom_vjp(primal)
+        with_vjp.defvjp(forward, backward)
+        return with_vjp
+
+
+def _floats(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    """With None for those that have no derivative."""
+    pairs = zip(values, avals, strict=True)
+    return [x if jnp.issubdtype(aval.dtype, jnp.inexact) else None for x, aval in pairs]
+
+
+def _out_avals(jaxpr: Any) -> list[Any]:
+    return [x.aval for x in getattr(jaxpr, "jaxpr", jaxpr).outvars]
+
+
+def _as_traced(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
+    pairs = zip(inputs, eqn.invars, strict=True)
+    return bind(eqn, [converted(x, atom.aval) for x, atom in pairs])
