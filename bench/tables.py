@@ -1,7 +1,7 @@
 """`minimize` and its peers on R's public data sets (the Rdatasets collection), at their defaults.
 
 A fit is right if the solver says that it converged, and its standardized coefficients are within
-10⁻² of the reference, or 10⁻⁶ for `minimize` in float64. A gradient with its value counts 1, as
+10⁻⁴ of the reference, unless its row names another limit. A gradient with its value counts 1, as
 does a product with the Hessian, and a bare value ½.
 """
 
@@ -27,11 +27,13 @@ OUTCOMES = RIGHT, FAILED, WRONG = "right", "failed, and said so", "silently wron
 Solution = tuple[Any, Any, Any]  # the coefficients, whether it converged, and the evaluations
 
 
-def with_minimize(fit: Fit) -> Solution:
+def with_minimize(fit: Fit, dtype: Any = None) -> Solution:
     loss, penalty = MODELS[fit.model]
     prox = {"l1": nag.prox.l1(fit.l1), "nonnegative": nag.prox.box(fit.lower, np.inf)}.get(penalty)
     data = (jnp.asarray(v) for v in (fit.x, fit.y, fit.weight, fit.ridge))
-    result = nag.minimize(OBJECTIVES[loss], jnp.zeros(COLUMNS), *data, prox=prox, throw=False)
+    result = nag.minimize(
+        OBJECTIVES[loss], jnp.zeros(COLUMNS), *data, prox=prox, dtype=dtype, throw=False
+    )
     return result.params, result.converged, result.evaluations
 
 
@@ -86,13 +88,19 @@ def with_jaxopt(fit: Fit) -> Solution:
 class Entrant(NamedTuple):
     name: str
     solve: Callable[[Fit], Solution]
-    float64: bool
+    x64: bool
     allowed: float
 
 
 OURS = (
-    Entrant("`minimize`, float32", with_minimize, False, 1e-2),
-    Entrant("`minimize`, float64", with_minimize, True, 1e-6),
+    Entrant("`minimize`", with_minimize, False, 1e-4),
+    Entrant("`minimize` with x64 on, judged at 10⁻⁶", with_minimize, True, 1e-6),
+    Entrant(
+        "`minimize(dtype=float32)`, judged at 10⁻²",
+        functools.partial(with_minimize, dtype=jnp.float32),
+        False,
+        1e-2,
+    ),
 )
 PEERS = (
     Entrant("SciPy's L-BFGS-B, float64, judged at 10⁻²", with_scipy, True, 1e-2),
@@ -107,7 +115,7 @@ PEERS = (
 
 def score(entrant: Entrant, fits: list[Fit]) -> list[object]:
     """The entrant's row. Our own misses are listed on the standard error stream."""
-    jax.config.update("jax_enable_x64", entrant.float64)
+    jax.config.update("jax_enable_x64", entrant.x64)
     counts, evaluations = collections.Counter(), []
     for fit in fits:
         w, converged, spent = entrant.solve(fit)

@@ -125,7 +125,6 @@ def next_round(task: Task, run: Run) -> Run:
             distance=infinity,
             cg_residual=infinity,
             least_curvature=infinity,
-            samples=0 * idle,
             active_set_changed=no,
             cut_short=no,
         ),

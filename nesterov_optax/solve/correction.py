@@ -217,14 +217,13 @@ def _measured(task: Task, run: Run, system: newton.System) -> tuple[Run, stoppin
 def _corrected(task: Task, run: Run, measured: stopping.Measured) -> Run:
     """Sends a correction to the line search, unless corrections have stopped making progress."""
     k, last, progress = run.krylov, run.correction, run.progress
-    correction, residual, met, nearby, promising = stopping.judge(task, run, measured)
+    correction, residual, met, nearby = stopping.judge(task, run, measured)
 
     # Without the probe, a short correction may only be a loosely solved one, so it is no record.
-    record = (run.probe.valid | ~correction.small) & (correction.samples == 0)
-    record &= residual < progress.residual / 2
+    record = (run.probe.valid | ~correction.small) & (residual < progress.residual / 2)
     unfinished = k.outcome == int(Outcome.RUNNING)
     missed = (measured.distance >= last.distance / 4).astype(jnp.int32)
-    misses = jnp.where(record | unfinished | promising, 0, progress.misses + missed)
+    misses = jnp.where(record | unfinished, 0, progress.misses + missed)
     curved = task.problem.is_curved or task.problem.ridge is not None
     spent = run.steps >= task.max_steps
     give_up = (k.outcome == int(Outcome.BROKEN)) | ~jnp.isfinite(measured.length)
@@ -245,7 +244,7 @@ def _corrected(task: Task, run: Run, measured: stopping.Measured) -> Run:
             # Along a curved face, the subgradient turns with the step.
             bias=run.h_subgradient if curved else run.line.bias,
             step=measured.step,
-            length=1 / (correction.samples + 1).astype(residual.dtype),
+            length=jnp.ones_like(residual),
             tries=jnp.zeros_like(run.steps),
             moved=jnp.zeros_like(residual),
         ),

@@ -71,18 +71,18 @@ def start(task: Task, x: Vector, scale: Scale | None = None, log: Log | None = N
             count,
             infinity if task.terms else None,
         ),
-        line=Line(x, nothing, nothing, nothing, nothing, infinity, zero, count, zero),
+        line=Line(x, nothing, nothing, nothing, infinity, zero, count, zero),
         bracket=Bracket(*[End(zero, zero, zero)] * 3) if task.terms else None,
         trial=Trial(point, nothing, zero, zero, zero),
         krylov=krylov.start(nothing),
         correction=Correction(
             **dict.fromkeys(("distance", "gain", "cg_residual", "least_curvature"), infinity),
-            **dict.fromkeys(("size", "gradient_norm", "forcing", "noise", "travelled"), zero),
-            **dict.fromkeys(("samples", "polished"), count),
+            **dict.fromkeys(("size", "gradient_norm", "forcing", "travelled"), zero),
+            polished=count,
             **dict.fromkeys(
                 ("below_rounding", "small", "same_active_set", "active_set_changed", "final"), no
             ),
-            **dict.fromkeys(("erratic", "descended", "cut_short"), no),
+            **dict.fromkeys(("descended", "cut_short"), no),
             unconverged=x.filled(False, bool),
         ),
         probe=Probe(no, no, nothing, infinity, no, no),

@@ -21,10 +21,9 @@ from nesterov_optax.solve.state import Phase, Run, Task, repeat, select
 from nesterov_optax.solve.stopping import relative
 from nesterov_optax.solve.vector import Vector, choose
 
-_TOLERANCE = (1e-7, 80)  # by default, and in eps, which is 10⁻⁵ in float32
+_TOLERANCE = (1e-7, 1e-5)  # by default, in float64 and in float32
 _RECORD = 0.8  # of the least error so far
 _PATIENCE = 100  # rounds without a new least error, beyond twice those that led to the last one
-_DOUBLING = 10  # such rounds, for each doubling of the default tolerance
 _NOISE = 4  # eps: what rounding may add to a difference of values
 
 
@@ -123,7 +122,7 @@ def whole(run: Run, rounds: Rounds) -> Run:
 def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     """Judges the round that has ended, and sets up another if there is need."""
     problem, x, inner = task.problem, run.point.x, rounds.schedule.inner
-    tol = _tolerance(task, rounds)
+    tol = _tolerance(task)
     found = optimality.of(problem, task.terms, rounds.smoothings, x, rounds.first)
     last = _summary(task, run, rounds, found, tol)
     residual = jnp.max(found.residuals)
@@ -185,16 +184,9 @@ def _next(task: Task, run: Run, rounds: Rounds) -> tuple[Run, Rounds]:
     )
 
 
-def _tolerance(task: Task, rounds: Rounds) -> jax.Array:
-    """The default is relaxed, up to 3√eps, once the error has stopped falling."""
-    eps, record = task.problem.eps, rounds.record
-    if task.tol is not None:
-        return jnp.asarray(task.tol, record.dtype)
-    target = max(_TOLERANCE[0], _TOLERANCE[1] * eps)
-    idle = (rounds.count - rounds.recorded - rounds.recorded // 2).astype(record.dtype)
-    # The least error may have been luck, so the tolerance keeps doubling.
-    relaxed = jnp.maximum(record, target) * jnp.exp2(1 + idle / _DOUBLING)
-    return jnp.where(idle > _DOUBLING, jnp.minimum(relaxed, max(target, 3 * eps**0.5)), target)
+def _tolerance(task: Task) -> jax.Array:
+    default = _TOLERANCE[task.precision.single is not None]
+    return jnp.asarray(default if task.tol is None else task.tol, task.problem.layout.dtype)
 
 
 def _widths(smoothings: tuple[Smoothing, ...]) -> jax.Array:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax.solve import implicit, sensitivity
+from nesterov_optax.solve import implicit, resolution, sensitivity
 from nesterov_optax.solve.envelope import Smoothed, Smoothing, augmented, true_value
 from nesterov_optax.solve.result import Result, Status
 from nesterov_optax.solve.scaling import Scale
-from nesterov_optax.solve.state import Task
+from nesterov_optax.solve.state import Task, select
 from nesterov_optax.solve.vector import Vector
 
 
@@ -23,11 +23,20 @@ class Outcome(NamedTuple):
     evaluations: jax.Array
     status: jax.Array
     diverging: Vector
+    doubt: resolution.Doubt | None  # in float32
 
 
 def result_of(task: Task, outcome: Outcome) -> Result:
     x, _, scale, smoothings, *_ = jax.lax.stop_gradient(outcome)
     layout, converged = task.problem.layout, outcome.status == int(Status.CONVERGED)
+    if outcome.doubt is not None:
+        fixed = jax.lax.stop_gradient((task, x, scale, smoothings, outcome.doubt))
+        unresolved = converged & ~resolution.is_resolved(*fixed)
+        converged &= ~unresolved
+        outcome = outcome._replace(
+            status=select((unresolved, Status.STALLED), otherwise=outcome.status),
+            residual=jnp.where(unresolved, jnp.inf, outcome.residual),
+        )
     moving = held = task.problem
     if task.terms:
         at = sensitivity.Saddle(task.problem, task.terms, x, scale, smoothings, task.throw)

@@ -24,7 +24,7 @@ def of_gain(task: Task, run: Run, length: jax.Array) -> jax.Array:
     return of_value(task, run.point.value, run.size) + _ROUNDING * point_error * length
 
 
-def term_size(task: Task, run: Run) -> jax.Array:
+def _term_size(task: Task, run: Run) -> jax.Array:
     """The gradient sums terms of size √f. A constant in f is no such term, hence the limit."""
     return jnp.minimum(jnp.sqrt(jnp.abs(run.point.value)), run.size / task.problem.eps**0.25)
 
@@ -33,7 +33,7 @@ def of_gradient(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
     """The slope's rounding error along a flat direction, whose measured `curvature` is noise."""
     eps = task.problem.eps
     noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
-    return _ROUNDING * (eps * (term_size(task, run) + run.correction.gradient_norm) + noise)
+    return _ROUNDING * (eps * (_term_size(task, run) + run.correction.gradient_norm) + noise)
 
 
 def cancelled_size(task: Task, run: Run) -> jax.Array:

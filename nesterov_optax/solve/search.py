@@ -23,9 +23,7 @@ def evaluate(task: Task, run: Run) -> Run:
     problem, line, d = task.problem, run.line, run.scale.d
     searching = run.then == int(Phase.SEARCH)
     step = jnp.where(searching, line.length, _GENTLE_STEP)
-    z = line.origin + (
-        line.bias * step + line.step * line.length + where(searching, 0, line.jitter)
-    )
+    z = line.origin + (line.bias * step + line.step * line.length)
     # A shortened step stops where a penalized entry changes its sign.
     exact = task.inner is not None
     shortened = exact | ((line.tries > 0) & (step < 1))
@@ -86,7 +84,6 @@ def search(task: Task, run: Run) -> Run:
         stage=run.stage._replace(stale=run.stage.stale | accepted),
         correction=correction._replace(
             below_rounding=below_rounding,
-            erratic=(trial.slope > 0) | (trial.slope <= trial.first_slope),
             descended=accepted & fell,
             cut_short=cut_short,
         ),
@@ -108,7 +105,7 @@ def _is_acceptable(
     task: Task, run: Run, lower: jax.Array, trusted: jax.Array, rose: jax.Array
 ) -> jax.Array:
     """Where values differ only by rounding, slopes decide, as in Hager and Zhang's search."""
-    trial, line, averaging = run.trial, run.line, run.correction.samples > 0
+    trial, line = run.trial, run.line
     rise = trial.point.value - run.point.value
     noise = rounding.of_value(task, run.point.value, run.size)
     level = rise <= noise + task.problem.eps * run.size * run.size
@@ -117,7 +114,6 @@ def _is_acceptable(
     below_tangent = divergence.is_below_tangent(task, run, trial.point.smooth, trial.tangent)
     return first_that_holds(
         (line.moved > 0, (rise < 0) & (trial.slope <= 0) & ~below_tangent),
-        (trusted & averaging, level),
         (lower, ~below_tangent & (rise <= _SUFFICIENT * trial.first_slope)),
         otherwise=(level & downhill) | (trusted & ~rose),
     )

@@ -11,6 +11,7 @@ from nesterov_optax.solve import loop, multipliers, plateau
 from nesterov_optax.solve.history import Log
 from nesterov_optax.solve.multipliers import Rounds
 from nesterov_optax.solve.outcome import Outcome, result_of
+from nesterov_optax.solve.resolution import Doubt
 from nesterov_optax.solve.result import RUNNING, History, Result
 from nesterov_optax.solve.state import Phase, Run, Task, prepared
 from nesterov_optax.solve.vector import Vector
@@ -84,6 +85,7 @@ class Single(NamedTuple):
 
     def outcome(self) -> Outcome:
         run, rounds = self.run, self.rounds
+        perfect = jnp.zeros((), bool) if rounds is None else rounds.schedule.inner.perfect
         return Outcome(
             x=run.point.x,
             gradient=run.point.gradient,
@@ -94,6 +96,7 @@ class Single(NamedTuple):
             evaluations=self.evaluations,
             status=(rounds or run).status,
             diverging=self.diverging,
+            doubt=Doubt.of(run, perfect) if run.start.dtype == jnp.float32 else None,
         )
 
     def finished(self, task: Task) -> tuple[Result, Vector]:

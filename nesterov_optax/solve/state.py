@@ -97,7 +97,6 @@ class Line(NamedTuple):
     origin: Vector
     bias: Vector  # the subgradient of h there, which the prox takes off again
     step: Vector
-    jitter: Vector
     subgradient: Vector  # of f + h at the origin
     kink: jax.Array  # the least α at which an entry meets a zero or a bound
     length: jax.Array  # α
@@ -144,12 +143,9 @@ class Correction(NamedTuple):
     small: jax.Array  # whether it is near enough to the tolerance for the probe
     same_active_set: jax.Array  # whether the active set is the same at its end
     active_set_changed: jax.Array  # whether it is not, although it is small and probed
-    erratic: jax.Array  # whether the slope at the end of its step was no smooth function's
     descended: jax.Array  # whether the search lowered the value
     cut_short: jax.Array  # whether the search took little of it
     final: jax.Array  # whether it ends the solve, once verified
-    samples: jax.Array  # corrections in a row that were rounding noise, and are being averaged
-    noise: jax.Array  # the root of their mean square, relative to the size
     polished: jax.Array  # corrections that were taken although the residual was within its target
     travelled: jax.Array  # since the scale was last checked, relative to the size
 

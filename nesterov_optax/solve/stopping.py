@@ -3,7 +3,6 @@
     residual = (‖Δ‖ + ‖r‖/λ) / ‖u‖
 
 Δ is Newton's correction, r is what its linear system left unsolved, and λ is the least curvature.
-Where successive corrections are rounding noise, the residual is the standard error of their mean.
 """
 
 from typing import Any, NamedTuple
@@ -17,8 +16,8 @@ from nesterov_optax.solve.state import Correction, Run, Task
 from nesterov_optax.solve.vector import Vector, maximum
 
 _SOLUTION_AT_ZERO = 1e-10  # of the start: below this, an entry is measured against this instead
+_ACCEPTABLE = 1e-5  # where rounding stops progress, as it does on time stamps even in float64
 _NEARBY = 50  # times the tolerance: over such a step the probe's findings hold
-_SAMPLES = 25  # noisy corrections that may be averaged
 _POLISHES = 24  # corrections beyond the tolerance, for entries that are small beside ‖u‖
 
 
@@ -33,7 +32,7 @@ def tolerances(task: Task) -> Tolerances:
     eps = task.problem.eps
     near = 3 * eps**0.5
     if task.tol is None:
-        return Tolerances(eps**0.75, near, near, near)
+        return Tolerances(eps**0.75, max(near, _ACCEPTABLE), near, near)
     tol = jnp.asarray(task.tol, task.problem.layout.dtype)
     return Tolerances(tol, tol, jnp.maximum(tol, near), near)
 
@@ -66,7 +65,6 @@ class Decision(NamedTuple):
     residual: jax.Array
     met: jax.Array  # whether the residual is within the tolerance
     nearby: jax.Array
-    promising: jax.Array  # whether more averaging may get it there
 
 
 def judge(task: Task, run: Run, measured: Measured) -> Decision:
@@ -83,23 +81,14 @@ def judge(task: Task, run: Run, measured: Measured) -> Decision:
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
     stagnant = below_rounding & ~halving & ~last.descended
     size = jnp.where(stagnant, jnp.maximum(run.size, rounding.cancelled_size(task, run)), run.size)
-    sample = relative(distance, size)
-    within = sample <= limits.target
-
-    # Corrections that are noise are averaged, by steps of 1/2, 1/3, …
-    nearby = jnp.isfinite(distance) & (length <= _NEARBY * limits.near * size)
-    noisy = nearby & below_rounding & ~within & ((stagnant & last.erratic) | (last.samples > 0))
-    averaging = noisy & run.probe.valid
-    samples = jnp.where(averaging, last.samples + 1, 0)
-    count = jnp.maximum(samples, 1).astype(size.dtype)
-    noise = jnp.sqrt((last.noise**2 * (count - 1) + sample**2) / count)
-    noise = jnp.where(samples > 1, noise, sample)
-    residual = noise / jnp.sqrt(count)
-    residual = jnp.maximum(residual, noise / _SAMPLES**0.5)  # rounding also has a bias, which stays
-    met = within | ((stagnant | averaging) & (residual <= limits.acceptable))
+    residual = relative(distance, size)
+    may_be_noise = below_rounding & (residual <= limits.acceptable)
+    met = (residual <= limits.target) | (may_be_noise & stagnant)
+    reach = jnp.maximum(_NEARBY * limits.near, limits.acceptable)
+    nearby = jnp.isfinite(distance) & (length <= reach * size)
     # A loose tolerance says nothing while the active set is still changing.
     close = jnp.where(same_active_set, limits.near, limits.fine)
-    small = noisy | (nearby & (length <= close * size))
+    small = nearby & ((length <= close * size) | (may_be_noise & same_active_set))
 
     # An entry may be too small to show in ‖u‖, and still have far to go.
     unconverged = abs(step) * run.scale.d > magnitudes(run) * close
@@ -115,10 +104,7 @@ def judge(task: Task, run: Run, measured: Measured) -> Decision:
         active_set_changed=small & ~same_active_set & run.probe.valid,
         # An entry on the very edge of the active set may never settle, and then it does not matter.
         final=run.probe.valid & met & ~polishing & (same_active_set | last.active_set_changed),
-        samples=jnp.where(polishing, 0, samples),
-        noise=noise,
         polished=last.polished + polishing.astype(jnp.int32),
         travelled=last.travelled + relative(length, size),
     )
-    promising = averaging & (samples < _SAMPLES) & (noise < 2 * _SAMPLES**0.5 * limits.acceptable)
-    return Decision(correction, residual, met, nearby, promising)
+    return Decision(correction, residual, met, nearby)

@@ -12,13 +12,12 @@ from nesterov_optax.solve import rounding, stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Line, Phase, Run, Sides, Task, select
-from nesterov_optax.solve.vector import choose, where
+from nesterov_optax.solve.vector import choose
 
 # In units of the tolerance. With three points a side, noise seldom passes for a valley.
 _OFFSETS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _MIN_SLOPE = 0.25  # of the slope that the curvature predicts
 _NEARER = 0.7  # of a side's steepest slope: the most at its innermost point, where a parabola has ⅜
-_JITTER = 64  # eps: enough to change every rounding error, and too little for anything else
 _STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
@@ -36,26 +35,20 @@ def _has_low_curvature(task: Task, run: Run) -> jax.Array:
     return run.probe.curvature < task.problem.eps**0.5  # type: ignore[no-any-return]
 
 
-def _test_point(task: Task, run: Run, line: Line, index: jax.Array) -> Line:
-    """At low curvature the rounding errors could repeat, so each point is jittered."""
-    d = run.scale.d
-    length = jnp.asarray(_OFFSETS, run.size.dtype)[index % len(_OFFSETS)]
-    terms = jnp.maximum(run.size, rounding.term_size(task, run))
-    jitter_size = jnp.where(
-        _has_low_curvature(task, run), _JITTER * task.problem.eps * terms / d.size**0.5, 0
-    )
-    jitter = where(run.free & ~run.scale.uncurved, run.scale.unweighted(d.random(index)), 0)
-    return line._replace(jitter=jitter * jitter_size, length=length, tries=index)
+def _test_point(line: Line, index: jax.Array) -> Line:
+    length = jnp.asarray(_OFFSETS, line.length.dtype)[index % len(_OFFSETS)]
+    return line._replace(length=length, tries=index)
 
 
 def begin_verify(task: Task, run: Run) -> Run:
     """Sets up the line of test points."""
-    reach = jnp.maximum(stopping.tolerances(task).near, 2 * run.correction.noise)
+    limits = stopping.tolerances(task)
+    reach = jnp.maximum(limits.near, jnp.where(_has_low_curvature(task, run), limits.acceptable, 0))
     reach *= extent(run.correction.size, run.point.value)
     step = run.probe.direction * reach
     line = run.line._replace(origin=run.point.x / run.scale.d, step=step, moved=reach)
     return run._replace(
-        line=_test_point(task, run, line, jnp.zeros_like(run.steps)),
+        line=_test_point(line, jnp.zeros_like(run.steps)),
         sides=unseen(reach.dtype),
         phase=select(otherwise=Phase.EVALUATE),
         then=select(otherwise=Phase.VERIFY),
@@ -103,7 +96,7 @@ def verify(task: Task, run: Run) -> Run:
     passed &= run.point.value <= run.start_value + noise + task.problem.eps * run.size * run.size
     return run._replace(
         point=choose(lower, trial.point, run.point),
-        line=_test_point(task, run, line, line.tries + 1),
+        line=_test_point(line, line.tries + 1),
         sides=sides,
         stage=run.stage._replace(stale=run.stage.stale | lower),
         status=select((passed, Status.CONVERGED), otherwise=run.status),

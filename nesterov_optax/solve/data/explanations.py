@@ -13,8 +13,7 @@ from jax.experimental.sparse import JAXSparse
 from scipy.sparse import issparse  # type: ignore[import-untyped, unused-ignore]
 
 from nesterov_optax._core.hyperparameters import is_traced
-from nesterov_optax._core.programs import Program
-from nesterov_optax.solve.data.names import DataError, named_leaves
+from nesterov_optax.solve.data.names import named_leaves
 from nesterov_optax.solve.data.tables import is_pandas
 
 Named = list[tuple[str, Any]]
@@ -78,19 +77,6 @@ def _closed_over(function: Any) -> list[str]:
     found = inspect.getclosurevars(function)
     read = {**found.globals, **found.nonlocals}
     return [name for name, value in read.items() if issparse(value) or is_pandas(value)]
-
-
-def check_no_square(program: Program, converted: Named) -> None:
-    """Refuses a frame of one column where n × 1 meets n entries, and broadcasts to n × n."""
-    columns = [(name, len(x)) for name, x in converted if is_pandas(x) and x.shape[1:] == (1,)]
-    for n in {n for _, n in columns if n > 1}:
-        if any({(n, 1), (1, n)} <= shapes for shapes in program.entrywise_shapes()):
-            names = " or ".join(name for name, length in columns if length == n)
-            raise DataError(
-                f"The function broadcasts shape ({n}, 1) to ({n}, {n}), and {names} is a frame of"
-                ' one column. Pass a series, as in `table["y"]`, or if every pair of rows is'
-                " meant, the frame's `.to_numpy()`."
-            )
 
 
 def missing_values(fun: Any, args: tuple[Any, ...]) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from nesterov_optax._core import arguments, programs
 from nesterov_optax._core.precision.choice import x64_is_on
 from nesterov_optax._core.precision.reading import Adapt
 from nesterov_optax._core.trees import Tree
-from nesterov_optax.solve.data import conversion, explanations, tables
+from nesterov_optax.solve.data import ambiguity, conversion, explanations, tables
 from nesterov_optax.solve.data.names import DataError, named_leaves
 
 _MOST_MIXTURES = 14  # all those of four tables
@@ -60,8 +61,9 @@ def trace(
             if explanations.is_about_shapes(error):
                 break
         else:
-            converted = [(name, x) for name, x in named if id(x) not in kept]
-            explanations.check_no_square(program, converted)
+            frames = ((name, id(x)) for name, x in named if tables.is_pandas(x, ["DataFrame"]))
+            arrays = [(name, conversions[key]) for name, key in frames if key not in kept]
+            ambiguity.check_frames(program, [x for x in arrays if isinstance(x[1], np.ndarray)])
             return program
     raise _reported(errors, function, named)
 
