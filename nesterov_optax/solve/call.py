@@ -12,6 +12,7 @@ import optax
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, number, whole_number
 from nesterov_optax._core.precision import reading
 from nesterov_optax._core.precision.choice import Precision
+from nesterov_optax._core.programs import Program
 from nesterov_optax._core.trees import Tree, leaf_name, scalar_dtype, working_dtype
 from nesterov_optax.convex.method import ConvexMethod, Rule
 from nesterov_optax.prox.base import Prox, checked
@@ -99,9 +100,15 @@ def task_of(
     objective, operator, own_terms = traced
     problem = Problem(Layout.of(reading.typed(precision, types), params), objective, operator)
     reported = Reported.of(types, original[0], original[2])
-    return Task(
-        problem, rule, tol, max_steps, precision, reported, own_terms, throw=throw and bool(terms)
-    )
+    task = Task(problem, rule, tol, max_steps, precision, reported, own_terms)
+    return task.replace(rounded=_is_rounded(objective), throw=throw and bool(terms))
+
+
+def _is_rounded(objective: Program) -> bool:
+    """Whether the matrices that it reads or, lacking those, the vectors are all in float32."""
+    arrays = [x for x in objective.captured if np.ndim(x) and x.dtype != bool]
+    columns = [x for x in arrays if x.ndim > 1] or arrays
+    return bool(columns) and all(x.dtype in (np.float32, np.complex64) for x in columns)
 
 
 def _nothing(params: Tree) -> jax.Array:

@@ -137,7 +137,7 @@ def _goal(task: Task, run: Run) -> Goal:
     )
     accuracy = jnp.maximum(stopping.tolerances(task).target / _MARGIN, eps) * run.size
     singular = run.probe.valid & run.probe.flat
-    noise = jnp.where(singular, rounding.of_gradient(task, run, run.probe.curvature), 0)
+    noise = jnp.where(singular, rounding.of_level(task, run, run.probe.curvature), 0)
     enough = jnp.maximum(jnp.maximum(least_curvature * accuracy, noise), 8 * eps * gradient_norm)
     all_converged = run.probe.valid & ~run.correction.unconverged.any()
     enough = jnp.where(all_converged, enough, jnp.minimum(enough, _FORCING * gradient_norm))
@@ -180,7 +180,7 @@ def _measured(task: Task, run: Run, system: newton.System) -> tuple[Run, stoppin
     flat, negative = k.outcome == int(Outcome.FLAT), k.outcome == int(Outcome.NEGATIVE)
     cg_residual = k.unit * jnp.sqrt(jnp.where(flat | negative, k.least_squared, k.squared))
     # A direction without curvature is solved only if its gradient is within rounding error.
-    level = (flat | negative) & (cg_residual <= rounding.of_gradient(task, run, k.curvature))
+    level = (flat | negative) & (cg_residual <= rounding.of_level(task, run, k.curvature))
     solved = k.outcome == int(Outcome.SOLVED)
 
     # Otherwise the step goes on along that direction, at most as far as the point is large.

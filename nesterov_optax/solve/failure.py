@@ -37,7 +37,7 @@ _ADVICE = {
 }
 _CENTER = "unable to resolve the answer, as with nearly collinear columns: center them"
 _PRECISION = {
-    None: f"Rounding may leave it {_CENTER}.",
+    None: f"Rounding may leave it {_CENTER}, and drop any that is redundant in float32 data.",
     Single.ASKED: f"Float32 may be {_CENTER} and drop redundant ones, or leave `dtype` out to solve"
     " in float64.",
     Single.DEVICE: f"This device's float32 may be {_CENTER} and drop redundant ones, or add a small"

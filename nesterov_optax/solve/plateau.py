@@ -5,6 +5,7 @@ plateau's edge. Where the loss reaches 0 at a finite point, each doubling of its
 longer distance than the last. On an exponential tail, each takes the same distance.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -30,9 +31,9 @@ _RAYS = (
     *((_LEAST_CURVED, length, abs(length) > 1) for length in (4.0, -4.0, 0.1, -0.1)),
     *((_UNCURVED, length, False) for length in (1.0, -1.0)),
 )
-_BISECTIONS = 24
 _LEVELS = 4  # of the slope: the plateau's edge, and three rises
 _RISES = (4, 30)  # the factor between levels, as large as the ray allows: the edge is jagged
+_JAGGED = 16  # eps of the slope at a ray's end: less may be what is left of cancelling terms
 _NEARLY_ZERO = 1e-4  # of the start's value
 _NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 
@@ -115,7 +116,7 @@ def examine(task: Task, run: Run) -> tuple[Run, Vector]:
         is_measured = jnp.asarray(measured)[last.ray] & may_end
         profile = _slope_profile(task, run, ray, kind == _LEAST_CURVED, looked_at, is_measured)
         first, second = profile.found[2] - profile.found[1], profile.found[3] - profile.found[2]
-        resolved = (second > 16 * 2.0**-_BISECTIONS) & (
+        resolved = (second > 8 * task.problem.eps) & (
             profile.found[1] - profile.found[0] > first * profile.rise**-0.5
         )
         # first/second is 1 on an exponential, rise^(−1/3) on x⁴, and rise^(1/2) on 1/x.
@@ -155,6 +156,7 @@ def _slope_profile(
 ) -> _Profile:
     """Evaluates the end of `ray`. If the slope has risen there, finds where it meets each level."""
     problem, point, probe, d = task.problem, run.point, run.probe, run.scale.d
+    bisections = 1 - round(math.log2(problem.eps))  # a step may have gone far beyond the edge
     origin, length = point.x / d + run.line.bias, run.scale.weighted(ray).norm()
     heading = ray / length
     # A computed direction is not quite the flat one, nor the point quite at the bottom.
@@ -185,18 +187,20 @@ def _slope_profile(
             jnp.where(over, share, profile.above),
             jnp.where(over, slope, profile.slope),
         )
-        done = ~at_end & (profile.count % _BISECTIONS == 0)
-        index = profile.count // _BISECTIONS - 1
+        done = ~at_end & (profile.count % bisections == 0)
+        index = profile.count // bisections - 1
         rise = jnp.where(
             index == 0, jnp.clip((profile.top / steepness) ** 0.2, *_RISES), profile.rise
         )
         level = rise * jnp.where(index == 0, steepness, profile.level)
+        jagged = _JAGGED * problem.eps * jnp.nan_to_num(slope, posinf=0)
+        kept = jnp.where(at_end, jnp.maximum(profile.level, jagged), profile.level)
         return _Profile(
             count=profile.count + 1,
             below=jnp.where(over, profile.below, share),
             above=jnp.where(done, 1, above),
             slope=steepness,
-            level=jnp.where(done, level, profile.level),
+            level=jnp.where(done, level, kept),
             rise=jnp.where(done, rise, profile.rise),
             top=jnp.where(at_end, slope, profile.top),
             found=jnp.where(done, profile.found.at[index].set(above), profile.found),
@@ -205,7 +209,7 @@ def _slope_profile(
 
     def is_open(profile: _Profile) -> jax.Array:
         high_enough = (
-            measured & (profile.top > profile.level) & (profile.count <= _LEVELS * _BISECTIONS)
+            measured & (profile.top > profile.level) & (profile.count <= _LEVELS * bisections)
         )
         return jnp.asarray(looked_at & ((profile.count == 0) | high_enough))
 

@@ -45,8 +45,7 @@ class Problem:
 
     @property
     def eps(self) -> float:
-        """Of the coarsest leaf."""
-        return max(map(epsilon, self.layout.dtypes))
+        return epsilon(self.layout.dtype)
 
     @property
     def hessian_eps(self) -> float:

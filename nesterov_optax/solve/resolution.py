@@ -1,4 +1,4 @@
-"""The cautious rule of float32: an answer counts only if rounding cannot hide a wrong one.
+"""An answer counts only if float32's rounding, in the solve or in its data, cannot be its cause.
 
 A gradient that is off by δ moves the answer by up to δ/λ, where λ is the least curvature. A long
 sum can be off by thousands of eps, and by the same amount at every point, which no line search or
@@ -10,12 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nesterov_optax._core.trees import epsilon
 from nesterov_optax.solve.envelope import Smoothing, augmented, true_value
 from nesterov_optax.solve.scaling import Scale
 from nesterov_optax.solve.smoothing import Map
 from nesterov_optax.solve.state import Run, Task
 from nesterov_optax.solve.vector import Vector
 
+_EPS = epsilon(jnp.float32)
 _HIDDEN = 1e-3  # the largest relative error that rounding may be seen to cause
 _LEAST_CURVATURE = 100  # eps: the rounding of u itself then moves the answer by under 1%
 _MULTIPLES = (0.7, 1.3)  # any whose digits differ
@@ -36,6 +38,17 @@ class Doubt(NamedTuple):
         return Doubt(curvature, run.correction.size, perfect)
 
 
+def fits_rounding(run: Run) -> jax.Array:
+    """Whether a solve in float64 has gone far along a direction that float32 data do not have.
+
+    Shares that add up to 1 do so only to within rounding. Beside an intercept, the exact answer
+    fits that rounding, with coefficients so large that float32 cannot hold their sum.
+    """
+    travelled = ((run.point.x - run.start) / run.scale.own).norm()
+    decrease = jnp.abs(run.start_value - run.point.value)
+    return (run.probe.curvature <= _EPS**2) & (_EPS * travelled > _HIDDEN * jnp.sqrt(decrease))
+
+
 def is_resolved(
     task: Task, x: Vector, scale: Scale, smoothings: tuple[Smoothing, ...], doubt: Doubt
 ) -> jax.Array:
@@ -50,7 +63,7 @@ def is_resolved(
 
     measured = jnp.max(jax.lax.map(error, jnp.asarray(_MULTIPLES, value.dtype)))
     if not task.terms:
-        is_curved = doubt.curvature >= _LEAST_CURVATURE * problem.eps
+        is_curved = doubt.curvature >= _LEAST_CURVATURE * _EPS
         return is_curved & (measured <= _HIDDEN * doubt.size * doubt.curvature)
 
     # With terms, it is the objective and the constraints that must be right.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import safe_range
+from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
 
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
@@ -34,6 +35,12 @@ def of_gradient(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
     eps = task.problem.eps
     noise = jnp.minimum(_ROUNDING * jnp.abs(curvature), eps) * run.size
     return _ROUNDING * (eps * (_term_size(task, run) + run.correction.gradient_norm) + noise)
+
+
+def of_level(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
+    """The most slope that a flat direction may have. Less is what makes it count as flat."""
+    of_columns = flat_curvature(task.problem.eps) ** 0.5 * _term_size(task, run)
+    return of_gradient(task, run, curvature) + of_columns  # type: ignore[no-any-return]
 
 
 def cancelled_size(task: Task, run: Run) -> jax.Array:

@@ -63,6 +63,8 @@ class Task:
     reported: Reported = dataclasses.field(metadata={"static": True})
     terms: tuple[Term, ...] = ()
     inner: Any = None  # an `InnerGoal`, if the objective is an augmented Lagrangian
+    # Whether float32 has rounded the data, so that columns depend on each other only that exactly.
+    rounded: bool = dataclasses.field(default=False, metadata={"static": True})
     history: bool = dataclasses.field(default=False, metadata={"static": True})
     throw: bool = dataclasses.field(default=False, metadata={"static": True})  # in derivatives
 
@@ -166,8 +168,7 @@ class Sides(NamedTuple):
 
     rising: jax.Array  # whether the objective rose at every point, for each side
     parabolic: jax.Array  # whether every slope was the one that the curvature predicts
-    least: jax.Array  # of each side's outward slopes
-    greatest: jax.Array
+    greatest: jax.Array  # of each side's outward slopes
 
 
 class Progress(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.trees import DType
-from nesterov_optax.solve import rounding, stopping
+from nesterov_optax.solve import resolution, rounding, stopping
 from nesterov_optax.solve.result import Status
 from nesterov_optax.solve.scaling import extent
 from nesterov_optax.solve.state import Line, Phase, Run, Sides, Task, select
@@ -18,14 +18,12 @@ from nesterov_optax.solve.vector import choose
 _OFFSETS = (4.0, -4.0, 2.5, -2.5, 1.5, -1.5)
 _MIN_SLOPE = 0.25  # of the slope that the curvature predicts
 _NEARER = 0.7  # of a side's steepest slope: the most at its innermost point, where a parabola has ⅜
-_STEADY = 2  # falling slopes within this factor of each other are no noise
 
 
 def unseen(dtype: DType) -> Sides:
     return Sides(
         jnp.ones(2, bool),
         jnp.ones(2, bool),
-        jnp.full(2, jnp.inf, dtype),
         jnp.full(2, -jnp.inf, dtype),
     )
 
@@ -84,22 +82,22 @@ def verify(task: Task, run: Run) -> Run:
     sides = Sides(
         rising=sides.rising & (rising | ~side) & steepening,
         parabolic=sides.parabolic & (parabolic | blocked | ~side),
-        least=jnp.minimum(sides.least, jnp.where(side, outward, jnp.inf)),
         greatest=jnp.maximum(sides.greatest, jnp.where(side, outward, -jnp.inf)),
     )
-    tilted = jnp.any(sides.least > _STEADY * sides.greatest)
+    tilted = jnp.any(sides.greatest < -rounding.of_level(task, run, jnp.zeros_like(noise)))
 
     # One rising side is enough at a plateau's edge, but at low curvature it must be parabolic.
     rises = jnp.all(sides.rising) | jnp.any(sides.rising & (sides.parabolic | ~low_curvature))
     last = line.tries == len(_OFFSETS) - 1
     passed = last & ~lower & sound & jnp.where(probe.flat, ~tilted, rises)
     passed &= run.point.value <= run.start_value + noise + task.problem.eps * run.size * run.size
+    spurious = passed & resolution.fits_rounding(run) if task.rounded else False
     return run._replace(
         point=choose(lower, trial.point, run.point),
         line=_test_point(line, line.tries + 1),
         sides=sides,
         stage=run.stage._replace(stale=run.stage.stale | lower),
-        status=select((passed, Status.CONVERGED), otherwise=run.status),
+        status=select((spurious, Status.STALLED), (passed, Status.CONVERGED), otherwise=run.status),
         phase=select(
             (passed, Phase.DONE),
             (last | lower | ~sound, Phase.NEXT_ROUND),

@@ -118,6 +118,8 @@ class _Wide:
     def _with_rule(self, eqn: Any) -> Any:
         """JAX traces a custom derivative only when it needs it, so it is widened then."""
         ins, outs = ([x.aval for x in atoms] for atoms in (eqn.invars, eqn.outvars))
+        # What the function closes over comes first, and has no derivative.
+        free = [None] * eqn.params["num_consts"] + ins[eqn.params["num_consts"] :]
 
         def narrow(inputs: list[Any]) -> Callable[[list[Any]], Any]:
             def of_floats(floats: list[Any]) -> Any:
@@ -128,14 +130,14 @@ class _Wide:
             return of_floats
 
         def push(inputs: list[Any], tangents: list[Any]) -> Any:
-            return jax.jvp(narrow(inputs), (_floats(inputs, ins),), (tangents,), has_aux=True)[1:]
+            return jax.jvp(narrow(inputs), (_floats(inputs, free),), (tangents,), has_aux=True)[1:]
 
         def linearize(inputs: list[Any]) -> Any:
-            return jax.vjp(narrow(inputs), _floats(inputs, ins), has_aux=True)
+            return jax.vjp(narrow(inputs), _floats(inputs, free), has_aux=True)
 
         def jvp(primals: Any, tangents: Any) -> Any:
             pushed, outputs = self._called(
-                push, (ins, _floats(ins, ins)), primals, _floats(tangents, ins)
+                push, (ins, _floats(ins, free)), primals, _floats(tangents, free)
             )
             zeros = map(jax.custom_derivatives.zero_from_primal, outputs)
             return outputs, [z if t is None else t for t, z in zip(pushed, zeros, strict=True)]
@@ -164,7 +166,7 @@ class _Wide:
 def _floats(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     """With None for those that have no derivative."""
     pairs = zip(values, avals, strict=True)
-    return [x if jnp.issubdtype(aval.dtype, jnp.inexact) else None for x, aval in pairs]
+    return [x if aval and jnp.issubdtype(aval.dtype, jnp.inexact) else None for x, aval in pairs]
 
 
 def _out_avals(jaxpr: Any) -> list[Any]:

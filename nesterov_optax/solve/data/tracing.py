@@ -61,6 +61,7 @@ def trace(
             if explanations.is_about_shapes(error):
                 break
         else:
+            errors.clear()  # whose tracebacks would keep the data alive until a collection
             frames = ((name, id(x)) for name, x in named if tables.is_pandas(x, ["DataFrame"]))
             arrays = [(name, conversions[key]) for name, key in frames if key not in kept]
             ambiguity.check_frames(program, [x for x in arrays if isinstance(x[1], np.ndarray)])
