@@ -12,9 +12,7 @@ from nesterov_optax._core.tracing import enable_x64
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
-# Tests compare with float32 answers, which an accelerator's faster products would miss.
-jax.config.update("jax_default_matmul_precision", "highest")
-# Most tests spend their time compiling. Those of numerical reliability ask for `optimized`.
+# Most tests spend their time compiling. Those of numerical reliability ask for `as_for_users`.
 jax.config.update("jax_disable_most_optimizations", True)
 # These passes only speed up long loops, and take a third of the solver's compilation.
 LOOP_PASSES = (
@@ -22,8 +20,10 @@ LOOP_PASSES = (
     "cpu-parallel-task-assigner"
 )
 FLAGS = [f"--xla_disable_hlo_passes={LOOP_PASSES}", "--xla_cpu_parallel_codegen_split_count=1"]
+DEFAULTS = {}
 if jax.__version_info__ < (0, 11):  # the older emitters take half the time
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+    DEFAULTS["xla_cpu_use_fusion_emitters"] = True
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 gc.set_threshold(100_000)  # tracing makes many objects, and each collection walks all of them
@@ -36,13 +36,7 @@ hypothesis.settings.load_profile("seeded")
 # What jax 0.7.2 is known to fail, by the start of a test's name.
 ON_OLD_JAX = {
     "test_a_step_keeps_one_vector_and_no_temporary[bfloat16": "its XLA keeps a temporary",
-    "test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept[float32": "a 0 is -4e-8",
-    "test_the_objective_is_cvxpys_in_any_units[float32-quantile_regression": "1.4e-4 off, not 1e-4",
     "test_minimize_on_sharded_data[AxisType.Explicit": "`jax.grad` of that product fails there",
-    "test_every_problem_is_solved[float32-l1]": "one of 42 solves ends as STALLED",
-    "test_nearly_collinear_columns_give_the_right_answer_or_fail[float32-logistic": (
-        "a column that varies by 3e-6 of its mean: see the README's limits"
-    ),
 }
 # `make test-quick` leaves out what starts a process, and most of what compiles the solver.
 SLOW = re.compile(
@@ -74,17 +68,27 @@ def eps(request):
         yield float(np.finfo(request.param).eps)
 
 
+@pytest.fixture(autouse=True)
+def _full_precision(request):
+    """An accelerator's faster products would miss float32 answers. The solver must ask itself."""
+    is_solver = request.path.parent.name == "solve"
+    with jax.default_matmul_precision(None if is_solver else "highest"):
+        yield
+
+
 @pytest.fixture
-def every_pass(monkeypatch, optimized):
-    """Compiles as for a user, since each pass that is left out changes the rounding."""
+def as_for_users(monkeypatch, optimized):
+    """Compiles without `FLAGS`, since each of them changes the rounding."""
     options_of = compiler.get_compile_options
 
-    def with_every_pass(*args, **kwargs):
+    def with_defaults(*args, **kwargs):
         options = options_of(*args, **kwargs)
         options.executable_build_options.debug_options.xla_disable_hlo_passes = ""
+        overrides = dict(options.env_option_overrides)
+        options.env_option_overrides = list((DEFAULTS | overrides).items())
         return options
 
-    monkeypatch.setattr(compiler, "get_compile_options", with_every_pass)
+    monkeypatch.setattr(compiler, "get_compile_options", with_defaults)
 
 
 @pytest.fixture

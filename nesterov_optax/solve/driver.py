@@ -102,27 +102,31 @@ def _programs(
 def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
     """Runs a `Task` as a `Single` or a `Plan` as a `Sweep`. Also marks diverging entries."""
     staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
-    precision, (leaves, structure) = job.precision, jax.tree.flatten((job, params))
+    task = job.task if kind is Sweep else job
+    precision, (leaves, structure) = task.precision, jax.tree.flatten((job, params))
     outermost = not staged and not any(map(is_traced, leaves))
     programs = _programs(kind, structure, precision, progress, outermost)
     # A view, so that JAX caches no conversion of the caller's array: see `numpy_views`.
     leaves = [precision.cast(x).view() if isinstance(x, np.ndarray) else x for x in leaves]
     if staged:
-        return programs.staged(*structure.unflatten(leaves))  # type: ignore[no-any-return]
-    # The type of a number on the host changes with the flag. A tracer may wrap one, and a
-    # derivative may keep one for later.
-    leaves = [jnp.copy(x) if is_traced(x) else x for x in leaves]
-    with precision.context():
-        if not outermost:
-            leaves = _where(lambda x: not isinstance(x, jax.Array), jax.device_put, leaves)
-        return _with_pauses(programs, precision, leaves, structure)
+        result, diverging = programs.staged(*structure.unflatten(leaves))
+    else:
+        # A tracer may wrap a number on the host, whose type would change with the flag.
+        leaves = [jnp.copy(x) if is_traced(x) else x for x in leaves]
+        with precision.context():
+            result, diverging = _with_pauses(programs, precision, leaves, structure)
+    return result if precision.x64 else task.reported.cast(result), diverging
 
 
 def _with_pauses(
     programs: _Programs, precision: Precision, leaves: list[Any], structure: Any
 ) -> Any:
-    # The data go to the device, and into the precision, once and not at each pause.
-    leaves = _where(lambda x: isinstance(x, np.ndarray) and x.ndim > 0, jax.device_put, leaves)
+    # The data go to the device, and into the precision, once and not at each pause. A derivative
+    # keeps its numbers until the flag has changed back, so for one even the scalars go.
+    on_host = (
+        (np.ndarray, np.generic, int, float, complex) if any(map(is_traced, leaves)) else np.ndarray
+    )
+    leaves = _where(lambda x: isinstance(x, on_host), jax.device_put, leaves)
     fixed = _where(lambda x: not precision.holds(x), programs.cast, _constant(leaves))
     job, params = structure.unflatten(fixed)
     state = programs.start(job, params)

@@ -53,7 +53,7 @@ def result_of(task: Task, outcome: Outcome) -> Result:
         exact = true_value(task.problem.prepared(x), task.terms, x)
         value = jax.lax.stop_gradient(exact).astype(value.dtype) + _zero_with_slope_of(value)
     smoothed = [Smoothed(t.operator, s) for t, s in zip(task.terms, smoothings, strict=True)]
-    result = Result(
+    return Result(
         params=params,
         value=value,
         aux=aux,
@@ -67,7 +67,6 @@ def result_of(task: Task, outcome: Outcome) -> Result:
             for h, term in zip(smoothed, task.terms, strict=True)
         ),
     )
-    return task.reported.cast(result)
 
 
 def _zero_with_slope_of(value: jax.Array) -> jax.Array:

@@ -1,15 +1,17 @@
 """The dtypes of a result, which are the caller's own in whatever precision it was computed."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from nesterov_optax._core.programs import Program
 from nesterov_optax._core.trees import DType, Tree, scalar_dtype, working_dtype
-from nesterov_optax.solve.result import Result
+from nesterov_optax.solve.result import Path, Result
 from nesterov_optax.solve.terms import Term
+
+_Outcome = TypeVar("_Outcome", Result, Path)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +30,16 @@ class Reported:
         largest = min(float(np.finfo(x).max) for x in own)
         return Reported(tuple(canonical), scalar_dtype(params), largest)
 
-    def cast(self, result: Result) -> Result:
+    def cast(self, result: _Outcome) -> _Outcome:
+        """Without x64 in force, it goes as far as 32 bits."""
         fields = result.params, result.value, result.aux, result.multipliers
         leaves, structure = jax.tree.flatten(fields)
-        pairs = zip(leaves, self.leaves, strict=True)
-        params, value, aux, multipliers = structure.unflatten(_cast(*pair) for pair in pairs)
-        residual = result.residual.astype(self.scalar)
-        return result._replace(
-            params=params, value=value, aux=aux, multipliers=multipliers, residual=residual
-        )
+        params, value, aux, multipliers = structure.unflatten(map(_cast, leaves, self.leaves))
+        others = result._replace(params=None, value=None, aux=None, multipliers=())  # type: ignore[arg-type]
+        others = jax.tree.map(lambda x: _cast(x, self.scalar) if x.dtype.kind == "f" else x, others)
+        return others._replace(params=params, value=value, aux=aux, multipliers=multipliers)
 
 
 def _cast(leaf: Any, dtype: Any) -> Any:
+    dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
     return leaf if jax.typeof(leaf).dtype == dtype else jax.lax.convert_element_type(leaf, dtype)

@@ -29,7 +29,7 @@ class Single(NamedTuple):
         x = task.problem.layout.pack(params)
         if task.problem.operator is not None:  # for its checks of shapes
             jax.eval_shape(task.problem.operator.apply, task.problem.layout.unpack(x), 0.0)
-        task, log = prepared(task, x), Log.empty(task.reported.scalar) if task.history else None
+        task, log = prepared(task, x), Log.empty(x.dtype) if task.history else None
         run = loop.start(task, x, None, None if task.terms else log)
         rounds = multipliers.start(task, run.start, log) if task.terms else None
         return Single(run, rounds, x.filled(False, bool))
@@ -104,4 +104,4 @@ class Single(NamedTuple):
         if log is not None:
             last = History(result.steps, result.evaluations, result.value, result.residual)
             result = result._replace(history=log.added(jax.lax.stop_gradient(last)).entries)
-        return result, self.diverging
+        return task.reported.cast(result), self.diverging

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nesterov_optax._core.precision.choice import Precision
 from nesterov_optax._core.trees import Tree, epsilon
 from nesterov_optax._core.vectors import safe_range
 from nesterov_optax.solve.outcome import Outcome, result_of
@@ -25,10 +24,6 @@ class Plan(NamedTuple):
     task: Task  # with h at strength 1
     strengths: jax.Array | None  # if they are given
     shares: jax.Array | None  # of the largest, if they are not
-
-    @property
-    def precision(self) -> Precision:
-        return self.task.precision
 
 
 class Sweep(NamedTuple):
@@ -92,10 +87,10 @@ class Sweep(NamedTuple):
         results = jax.lax.map(
             lambda pair: result_of(_at(plan.task, pair[0]), pair[1]), (strengths, outcomes)
         )
-        dtype = plan.task.reported.scalar
+        reported = plan.task.reported
         if plan.strengths is None:  # rounded up, so that the largest still gives h = 0
-            strengths *= 1 + epsilon(dtype)
-        return Path(strengths.astype(dtype), *results), outcomes.diverging
+            strengths *= 1 + epsilon(reported.scalar)
+        return reported.cast(Path(strengths, *results)), outcomes.diverging
 
 
 def _at(task: Task, strength: jax.Array) -> Task:

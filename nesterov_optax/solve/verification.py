@@ -41,7 +41,8 @@ def _test_point(line: Line, index: jax.Array) -> Line:
 def begin_verify(task: Task, run: Run) -> Run:
     """Sets up the line of test points."""
     limits = stopping.tolerances(task)
-    reach = jnp.maximum(limits.near, jnp.where(_has_low_curvature(task, run), limits.acceptable, 0))
+    noise = jnp.where(_has_low_curvature(task, run), limits.acceptable, 2 * run.residual)
+    reach = jnp.maximum(limits.near, noise)
     reach *= extent(run.correction.size, run.point.value)
     step = run.probe.direction * reach
     line = run.line._replace(origin=run.point.x / run.scale.d, step=step, moved=reach)

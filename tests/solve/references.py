@@ -2,6 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
+from statsmodels.api import OLS
+
+EPS = np.finfo(float).eps
+ALLOWED = 1e-6  # the relative error of a right answer, with results in float64
 
 
 def squares(w, x, y):
@@ -28,10 +32,10 @@ def least_squares(x, y):
     return np.linalg.lstsq(x / lengths, y)[0] / lengths
 
 
-def exact_in_float32(*arrays):
-    return [np.asarray(array, np.float32).astype(float) for array in arrays]
-
-
-def allowed(eps):
-    """The relative error of a right answer."""
-    return 1e-2 if eps > 1e-10 else 1e-6
+def on_standardized_columns(model, x, y):
+    """The coefficients of a model of statsmodels. The first column is the intercept's."""
+    means, deviations = x[:, 1:].mean(0), x[:, 1:].std(0)
+    standard = np.c_[x[:, 0], (x[:, 1:] - means) / deviations]
+    options = {} if model is OLS else {"disp": 0, "tol": 1e-12}
+    intercept, *slopes = model(y, standard).fit(**options).params
+    return np.r_[intercept - means @ (slopes / deviations), slopes / deviations]

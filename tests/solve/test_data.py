@@ -372,3 +372,29 @@ def test_missing_values_may_be_masked_by_the_loss_or_traced():
 def test_pandas_is_not_imported():
     code = "import sys, nesterov_optax; sys.exit('pandas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x: (x - x.mean()) / x.std() @ w,
+        lambda w, x: x @ (w / x.std()),
+        lambda w, x: (x - x.min()) / (x.max() - x.min()) @ w,
+        lambda w, x: x @ w - jnp.sum(w * (x**2).sum() ** 0.5),
+    ],
+)
+def test_a_reduction_that_pandas_would_do_by_column_is_refused(function):
+    with pytest.raises(ValueError, match=r"reduces `x` \(args\[0\]\) to one number.*x.mean\(0\)"):
+        run(function, W, pd.DataFrame(X))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x: (x - x.mean(0)) @ w,
+        lambda w, x: x / x.max().max() @ w,
+        lambda w, x: ((x - w) ** 2).sum() / (x**2).sum(),
+    ],
+)
+def test_a_reduction_with_one_meaning_is_not(function):
+    close(run(function, W, pd.DataFrame(X)), function(W, X))

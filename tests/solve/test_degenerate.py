@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
 from nesterov_optax import Status, prox
-from tests.solve.references import allowed, least_squares, logistic, poisson, softplus, squares
+from tests.solve.references import ALLOWED, EPS, least_squares, logistic, poisson, softplus, squares
+
+pytestmark = pytest.mark.usefixtures("x64", "as_for_users")
 
 losses = pytest.mark.parametrize("loss", [logistic, softplus])
 
@@ -21,7 +23,7 @@ def separated(seed, rows=60):
 
 
 @losses
-def test_one_separated_entry_is_named(loss, eps):
+def test_one_separated_entry_is_named(loss):
     x, y = np.array([[1.0, 0], [1, 0], [1, 1], [1, 1]]), np.array([0.0, 1, 1, 1])
     message = r"NO_MINIMIZER.* as params\[1\] runs away.*penalty"
     with pytest.raises(nag.ConvergenceError, match=message) as raised:
@@ -32,7 +34,7 @@ def test_one_separated_entry_is_named(loss, eps):
 
 
 @losses
-def test_separated_data(loss, eps):
+def test_separated_data(loss):
     for seed in range(20):
         result = nag.minimize(loss, np.zeros(4), *separated(seed), throw=False)
         assert result.status == Status.NO_MINIMIZER, seed
@@ -42,7 +44,7 @@ def test_separated_data(loss, eps):
 
 @pytest.mark.parametrize("loss", [logistic, softplus, poisson])
 @pytest.mark.parametrize("baseline", [False, True])
-def test_a_rare_category_with_one_outcome(loss, baseline, eps):
+def test_a_rare_category_with_one_outcome(loss, baseline):
     """As the baseline of the dummies, it diverges along no single axis."""
     for seed in range(12):
         rng = np.random.default_rng(seed)
@@ -64,12 +66,12 @@ NO_MINIMIZER = {
     "trough": lambda x: (x[0] - 3) ** 2 - 1e-3 * x[1],
     "steep trough": lambda x: 1e6 * (x[0] - 1.1) ** 2 + 0.1 * x[1],
     "tilted trough": lambda x: (x[0] - 2 * x[1]) ** 2 + x[0],
-    "rank deficient": lambda x: jnp.sum((MATRIX.copy() @ x) ** 2) + 0.1 * x.sum(),
+    "rank deficient": lambda x: jnp.sum((MATRIX @ x) ** 2) + 0.1 * x.sum(),
 }
 
 
 @pytest.mark.parametrize("fun", NO_MINIMIZER.values(), ids=NO_MINIMIZER.keys())
-def test_an_objective_that_keeps_falling(fun, eps):
+def test_an_objective_that_keeps_falling(fun):
     result = nag.minimize(fun, np.ones(10), throw=False)
     assert result.status == Status.NO_MINIMIZER
     assert result.value < fun(jnp.ones(10))
@@ -85,16 +87,16 @@ def test_the_message_names_leaves_under_jit():
         jax.block_until_ready(solve({"a": 0.0, "b": np.zeros((2, 2))}))
 
 
-def test_a_squared_hinge_on_separated_data_has_minimizers(eps):
+def test_a_squared_hinge_on_separated_data_has_minimizers():
     def hinge(w, x, y):
         return jnp.mean(jnp.maximum(1 - (2 * y - 1) * (x @ w), 0) ** 2)
 
     for seed in range(30):
-        assert nag.minimize(hinge, np.zeros(4), *separated(seed)).value < eps
+        assert nag.minimize(hinge, np.zeros(4), *separated(seed)).value < EPS
 
 
 @pytest.mark.parametrize("operator", [None, prox.l1(0.01), prox.nonnegative()], ids=str)
-def test_dependent_columns_converge(operator, eps):
+def test_dependent_columns_converge(operator):
     """A duplicate, a multiple, and dummies that add up to the intercept."""
     for seed in range(30):
         rng = np.random.default_rng(seed)
@@ -105,10 +107,10 @@ def test_dependent_columns_converge(operator, eps):
         found = nag.minimize(squares, np.zeros(6), x, y, prox=operator).params
         if operator is None:
             kept = x[:, x.any(0)]
-            assert_allclose(x @ found, kept @ least_squares(kept, y), atol=100 * eps**0.75)
+            assert_allclose(x @ found, kept @ least_squares(kept, y), atol=100 * EPS**0.75)
 
 
-def test_a_singular_laplacian_converges(eps):
+def test_a_singular_laplacian_converges():
     def energy(x, laplacian, b):
         return x @ laplacian @ x / 2 - b @ x
 
@@ -118,7 +120,7 @@ def test_a_singular_laplacian_converges(eps):
         laplacian = 1.0 * np.diag((weights + weights.T).sum(0)) - weights - weights.T
         truth = rng.integers(-9, 9, 12)
         found = nag.minimize(energy, np.zeros(12), laplacian, laplacian @ truth).params
-        assert np.ptp(found - truth) < 100 * eps**0.75
+        assert np.ptp(found - truth) < 100 * EPS**0.75
 
 
 FLAT_MINIMA = {
@@ -129,9 +131,9 @@ FLAT_MINIMA = {
 
 
 @pytest.mark.parametrize(("fun", "solution"), FLAT_MINIMA.values(), ids=FLAT_MINIMA.keys())
-def test_a_fourth_power_converges(fun, solution, eps):
+def test_a_fourth_power_converges(fun, solution):
     for start in (np.ones(2), np.array(solution, float)):
-        assert_allclose(nag.minimize(fun, start).params, solution, atol=allowed(eps))
+        assert_allclose(nag.minimize(fun, start).params, solution, atol=ALLOWED)
 
 
 # The objective, the start, the operator, and the least value if there is one.
@@ -152,13 +154,13 @@ STATIONARY = {
 @pytest.mark.parametrize(
     ("fun", "start", "operator", "least"), STATIONARY.values(), ids=STATIONARY.keys()
 )
-def test_a_stationary_point_is_not_taken_for_a_minimum(fun, start, operator, least, eps):
+def test_a_stationary_point_is_not_taken_for_a_minimum(fun, start, operator, least):
     result = nag.minimize(fun, np.array(start, float), prox=operator, throw=False)
     assert result.converged == (least is not None)
-    assert least is None or result.value == pytest.approx(least, abs=10 * eps)
+    assert least is None or result.value == pytest.approx(least, abs=10 * EPS)
 
 
-def test_sums_of_exponentials_end_at_a_local_minimum_or_fail(eps):
+def test_sums_of_exponentials_end_at_a_local_minimum_or_fail():
     times = np.linspace(0, 1, 60)
 
     def residuals(p, t, y, xp=jnp):
@@ -167,7 +169,7 @@ def test_sums_of_exponentials_end_at_a_local_minimum_or_fail(eps):
     def loss(p, t, y):
         return jnp.sum(residuals(p, t, y) ** 2)
 
-    converged = 0
+    converged = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
         height, span = 10.0 ** rng.uniform(-4, 4, 2)
@@ -176,11 +178,11 @@ def test_sums_of_exponentials_end_at_a_local_minimum_or_fail(eps):
         start, data = truth * np.exp(rng.normal(size=4)), (span * times, y)
         result = nag.minimize(loss, start, *data, throw=False)
         if result.converged:
-            converged += 1
+            converged.append(seed)
             found = np.asarray(result.params, float)
             polished = scipy.optimize.least_squares(
                 residuals, found, args=(*data, np), x_scale=truth, gtol=None, xtol=1e-14, ftol=None
             )
-            assert_allclose(found, polished.x, rtol=allowed(eps), err_msg=f"seed {seed}")
+            assert_allclose(found, polished.x, rtol=ALLOWED, err_msg=f"seed {seed}")
             assert result.value <= loss(start, *data)
-    assert converged >= 36
+    assert converged == list(range(40))

@@ -57,7 +57,7 @@ def test_derivatives_match_finite_differences(operator, x64):
     assert_allclose(jax.jit(jax.jacrev(outputs))(point), differences, rtol=1e-5, atol=1e-7)
 
 
-def test_float32_derivative_of_an_ill_conditioned_lasso():
+def test_the_derivative_of_an_ill_conditioned_lasso():
     matrix = matrix_with_condition(np.random.default_rng(2), 30, 12, 1e4)
 
     def solution(strength):
@@ -69,7 +69,7 @@ def test_float32_derivative_of_an_ill_conditioned_lasso():
     expected = np.zeros(12)
     expected[active] = -np.linalg.solve(matrix[:, active].T @ matrix[:, active], np.sign(w[active]))
     assert 0 < active.sum() < 12
-    assert_allclose(slope, expected, atol=1e-3 * np.abs(expected).max())
+    assert_allclose(slope, expected, atol=1e-6 * np.abs(expected).max())
 
 
 def test_second_derivatives_and_a_start_at_the_solution():

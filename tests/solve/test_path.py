@@ -10,9 +10,10 @@ from sklearn.linear_model import QuantileRegressor, lasso_path
 
 import nesterov_optax as nag
 from nesterov_optax import prox
+from tests.solve.references import EPS
 from tests.support import counting_compilations
 
-pytestmark = pytest.mark.usefixtures("optimized")
+pytestmark = pytest.mark.usefixtures("as_for_users")
 SLOPES_ONLY = prox.by_leaf({"w": prox.l1(1.0), "b": None})
 
 
@@ -25,7 +26,7 @@ def lasso(x, y, **options):
     return nag.path(squares, start, x, y, prox=SLOPES_ONLY, **options)
 
 
-def test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept(eps):
+def test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept(x64):
     raw, y = load_diabetes(return_X_y=True, scaled=False)
     lasso(raw, -y)
     for x in (raw, raw / raw.std(0), raw * 10.0 ** np.arange(-3, 7)):
@@ -33,11 +34,11 @@ def test_it_is_scikit_learns_path_on_raw_columns_with_an_intercept(eps):
             found = lasso(x, y)
         assert not count
         strengths, w, _ = lasso_path(x - x.mean(0), y - y.mean(), tol=1e-13, max_iter=10**5)
-        assert_allclose(found.strengths, strengths, rtol=1000 * eps)
+        assert_allclose(found.strengths, strengths, rtol=1000 * EPS)
         assert_array_equal(found.params["w"][0], 0)
         assert_array_equal(found.params["w"][1:] == 0, w.T[1:] == 0)
-        assert_allclose(found.params["w"] * x.std(0), w.T * x.std(0), atol=y.std() * eps**0.5)
-        assert_allclose(found.params["b"], y.mean() - x.mean(0) @ w, atol=1e3 * eps**0.5)
+        assert_allclose(found.params["w"] * x.std(0), w.T * x.std(0), atol=y.std() * EPS**0.5)
+        assert_allclose(found.params["b"], y.mean() - x.mean(0) @ w, atol=1e3 * EPS**0.5)
 
 
 TARGET = np.array([[3.0, -1.0, 0.5], [0.0, 2.0, 2.0]])

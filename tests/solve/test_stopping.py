@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose
 import nesterov_optax as nag
 from nesterov_optax import Status, prox
 from tests.problems import matrix_with_condition
+from tests.solve.references import EPS
+
+pytestmark = pytest.mark.usefixtures("x64", "as_for_users")
 
 RNG = np.random.default_rng(0)
 MATRIX = matrix_with_condition(RNG, 30, 10, 100.0)
@@ -22,56 +25,55 @@ methods = pytest.mark.parametrize("method", [nag.auto_fista, *FIXED], ids=["auto
 
 
 def squares(x, target=TARGET, scale=1.0, constant=0.0):
-    # A copy, because JAX may keep a float32 version of an array across a switch to float64.
-    return scale * jnp.sum((MATRIX.copy() @ x - target) ** 2) / 2 + constant
+    return scale * jnp.sum((MATRIX @ x - target) ** 2) / 2 + constant
 
 
 def solve(start, target=TARGET, scale=1.0, constant=0.0, **options):
     return nag.minimize(squares, start, target, scale, constant, **options)
 
 
-def assert_solved(result, eps, solution=SOLUTION):
-    assert np.linalg.norm(result.params - solution) <= 1000 * eps * np.linalg.norm(solution)
+def assert_solved(result, solution=SOLUTION):
+    assert np.linalg.norm(result.params - solution) <= 1000 * EPS * np.linalg.norm(solution)
 
 
-def test_scale_and_constant_leave_the_answer_alone(eps):
+def test_scale_and_constant_leave_the_answer_alone():
     for scale, constant in [(1.0, 0.0), (1e6, 0.0), (1e-6, 0.0), (1.0, 1e12), (1e-20, -1.0)]:
-        assert_solved(solve(ZEROS, TARGET, scale, constant), eps)
+        assert_solved(solve(ZEROS, TARGET, scale, constant))
     for unit in (1e-12, 1e12):
-        assert_solved(solve(ZEROS, unit * TARGET), eps, unit * SOLUTION)
+        assert_solved(solve(ZEROS, unit * TARGET), unit * SOLUTION)
 
 
 @methods
-def test_a_start_at_the_solution_ends_at_once_and_a_far_one_does_not(method, eps):
+def test_a_start_at_the_solution_ends_at_once_and_a_far_one_does_not(method):
     for start in (SOLUTION, solve(ZEROS, method=method).params):
         assert solve(start, method=method).steps <= 20
     for distance in (1e3, 1e6, 1e9):
-        assert_solved(solve(SOLUTION + distance, method=method), eps)
+        assert_solved(solve(SOLUTION + distance, method=method))
 
 
-def test_a_start_at_a_penalized_solution_ends_at_once(eps):
+def test_a_start_at_a_penalized_solution_ends_at_once():
     for operator in (prox.l1(0.05), prox.l1(100.0), prox.simplex(), prox.l2_ball(1.0)):
         first = solve(ZEROS, prox=operator)
         assert solve(first.params, prox=operator).steps <= 20
 
 
 @methods
-def test_a_solution_at_zero(method, eps):
+def test_a_solution_at_zero(method):
     assert np.abs(solve(ZEROS + 1, 0 * TARGET, method=method).params).max() < 1e-10
     assert solve(ZEROS, 0 * TARGET, method=method).steps == 0
     # Here the gradient at the solution is nothing but rounding error.
     for start in (ZEROS, ZEROS + 1):
         result = solve(start, TARGET - MATRIX @ SOLUTION, method=method)
-        assert np.abs(result.params).max() < 1000 * eps
+        assert np.abs(result.params).max() < 1000 * EPS
 
 
 @pytest.mark.parametrize("factory", [nag.fista, nag.pogm])
-def test_a_step_size_too_small_or_too_large_leaves_the_work_to_newton(factory, eps):
+def test_a_step_size_too_small_or_too_large_leaves_the_work_to_newton(factory):
     for start, rate in [(ZEROS, 1e-30), (ZEROS + 1, 1e-30), (ZEROS, 3.0), (ZEROS, 1e20)]:
-        assert_solved(solve(start, method=partial(factory, rate)), eps)
+        assert_solved(solve(start, method=partial(factory, rate)))
 
 
-def test_a_fixed_step_size_is_in_the_users_units(x64):
+def test_a_fixed_step_size_is_in_the_users_units():
     found = solve(ZEROS, method=partial(nag.fista, 0.5), max_steps=5, throw=False).params
     assert_allclose(found, nag.trajectory(nag.fista(0.5), squares, ZEROS, steps=5).params[-1])
 
@@ -83,9 +85,15 @@ def test_a_fixed_step_size_converges_where_rounding_freezes_it():
 
 
 def test_a_kink_in_the_objective_is_not_mistaken_for_the_solution():
-    result = nag.minimize(lambda x: squares(x) + 0.1 * jnp.abs(x).sum(), ZEROS + 1, throw=False)
-    lasso = solve(ZEROS, prox=prox.l1(0.1))
-    assert not result.converged or result.value == pytest.approx(lasso.value, rel=1e-5)
+    def with_kinks(strength):
+        fun = lambda x: squares(x) + strength * jnp.abs(x).sum()  # noqa: E731
+        return nag.minimize(fun, ZEROS + 1, throw=False), solve(ZEROS, prox=prox.l1(strength))
+
+    on_a_kink, lasso = with_kinks(0.1)
+    assert (lasso.params == 0).any() and not on_a_kink.converged
+    clear_of_them, lasso = with_kinks(1e-4)
+    assert lasso.params.all() and clear_of_them.converged
+    assert_allclose(clear_of_them.params, lasso.params, rtol=1e-9)
 
 
 AWKWARD = {
@@ -118,12 +126,12 @@ AWKWARD = {
 @pytest.mark.parametrize(
     ("fun", "start", "operator", "solution"), AWKWARD.values(), ids=AWKWARD.keys()
 )
-def test_awkward_problems(fun, start, operator, solution, eps):
-    assert_allclose(nag.minimize(fun, start, prox=operator).params, solution, rtol=eps**0.6)
+def test_awkward_problems(fun, start, operator, solution):
+    assert_allclose(nag.minimize(fun, start, prox=operator).params, solution, rtol=EPS**0.6)
 
 
 @pytest.mark.parametrize("curvatures", [[1, 1e8], np.logspace(0, 6, 6), [1, 2, 3, 1e6, 2e6]])
-def test_gaps_in_the_spectrum_cost_few_steps(curvatures, x64):
+def test_gaps_in_the_spectrum_cost_few_steps(curvatures):
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(len(curvatures),) * 2))[0]
     fun = lambda x: np.array(curvatures) @ (rotation @ (x - 1)) ** 2  # noqa: E731
     assert_allclose(
@@ -132,9 +140,9 @@ def test_gaps_in_the_spectrum_cost_few_steps(curvatures, x64):
 
 
 def test_converged_means_within_tol():
-    results = [solve(ZEROS, tol=tol, throw=False) for tol in (1e-2, 1e-5, 1e-12)]
+    results = [solve(ZEROS, tol=tol, throw=False) for tol in (1e-2, 1e-5, 1e-20)]
     assert [
-        bool(r.residual <= tol) for r, tol in zip(results, (1e-2, 1e-5, 1e-12), strict=True)
+        bool(r.residual <= tol) for r, tol in zip(results, (1e-2, 1e-5, 1e-20), strict=True)
     ] == [True, True, False]
     assert [r.status for r in results] == [Status.CONVERGED, Status.CONVERGED, Status.STALLED]
     assert results[0].steps <= results[1].steps < results[2].steps

@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 import nesterov_optax as nag
 from nesterov_optax import prox
 from tests.solve import structured
+from tests.solve.references import EPS
 
-pytestmark = pytest.mark.usefixtures("optimized")
+pytestmark = pytest.mark.usefixtures("as_for_users")
 
 
 @functools.cache
@@ -36,9 +37,8 @@ def problem_of(name, seed, raw):
         ("deblurring", 1),
     ],
 )
-def test_the_objective_is_cvxpys_in_any_units(name, seeds, eps):
-    # In float32, the strength times the rounding of 300 second differences is itself 10⁻⁴ of it.
-    limit = 1e-6 if eps < 1e-10 else 1e-3 if name == "trend_filter" else 1e-4
+def test_the_objective_is_cvxpys_in_any_units(name, seeds, x64):
+    limit = 1e-6
     for seed, raw in np.ndindex(seeds, 2):
         problem, least = problem_of(name, seed, raw)
         result = problem.solve()
@@ -56,7 +56,7 @@ def linear_program(c, a, lower, upper, **options):
     )
 
 
-def test_linear_programs_end_as_highs_says(eps):
+def test_linear_programs_end_as_highs_says(x64):
     """One program serves all three endings."""
     rng, endings = np.random.default_rng(0), []
     status_of = {0: nag.Status.CONVERGED, 2: nag.Status.INFEASIBLE, 3: nag.Status.NO_MINIMIZER}
@@ -68,7 +68,7 @@ def test_linear_programs_end_as_highs_says(eps):
         result = linear_program(*scaled, np.full(4, -np.inf), b * rows, throw=False)
         assert result.status == status_of[truth.status]
         if truth.status == 0:
-            assert_allclose(result.params * columns, truth.x, atol=eps**0.5 * 100)
+            assert_allclose(result.params * columns, truth.x, atol=EPS**0.5 * 100)
             prices = result.multipliers[0] * rows
             assert_allclose(prices, -truth.ineqlin.marginals, rtol=1e-2, atol=1e-3)
         endings.append(truth.status)
@@ -98,7 +98,7 @@ def test_under_jit_and_vmap_with_a_history():
         assert residuals[0] > 100 * residuals[last]
 
 
-def test_degenerate_data(eps):
+def test_degenerate_data(x64):
     """A perfect fit, an answer at 0, an interval of answers, an outlier, and a missing value."""
     for y, lowest, highest in [
         (np.full(4, 0.1), 0.1, 0.1),
@@ -215,7 +215,7 @@ def test_a_perfect_fit_converges():
         assert_allclose(x @ found, x @ truth, atol=1e-5 * abs(x @ truth).max())
 
 
-def test_control_that_float32_cannot_resolve_fails():
+def test_the_control_of_an_unstable_system():
     def solve(pole):
         response = np.tril(pole ** np.subtract.outer(np.arange(40.0), np.arange(40))) / 10
         drift = 0.01 * pole ** np.arange(1, 41)
@@ -233,7 +233,8 @@ def test_control_that_float32_cannot_resolve_fails():
 
     for pole in (1.1, 1.3, 1.4, 1.5, 1.6):
         result, least = solve(pole)
-        assert abs(result.value / least - 1) < 1e-2 if result.converged else pole > 1.1
+        assert result.converged, pole
+        assert_allclose(result.value, least, rtol=1e-4)
 
 
 @pytest.mark.parametrize("label", [0, 1])

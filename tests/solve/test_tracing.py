@@ -23,19 +23,19 @@ def distance(w):
 
 
 @pytest.mark.parametrize("kind", [int, float, lambda y: np.full(2, y), lambda y: jnp.full(2, y)])
-def test_a_global_is_read_at_every_call(kind, monkeypatch, eps):
+def test_a_global_is_read_at_every_call(kind, monkeypatch):
     for y in (1.0, 2.0, 3.0):
         monkeypatch.setitem(globals(), "TARGET", kind(y))
-        assert_allclose(nag.minimize(distance, START).params, y, rtol=10 * eps)
+        assert_allclose(nag.minimize(distance, START).params, y, rtol=1e-7)
 
 
-def test_an_array_changed_in_place_is_read_again(eps):
+def test_an_array_changed_in_place_is_read_again():
     y = np.zeros(2)
     for value in (1.0, 2.0, 3.0):
         y[:] = value
         closed_over = nag.minimize(lambda w: jnp.sum((w - y) ** 2), START)
         passed = nag.minimize(lambda w, y: jnp.sum((w - y) ** 2), START, y)
-        assert_allclose([closed_over.params, passed.params], value, rtol=10 * eps)
+        assert_allclose([closed_over.params, passed.params], value, rtol=1e-7)
 
 
 def test_a_fresh_lambda_does_not_compile_again():
@@ -127,7 +127,7 @@ def test_an_operator_without_a_derivative(apply, ours):
         assert_allclose(found, expected, atol=1e-5)
 
 
-def test_products_are_at_full_precision(eps):
+def test_products_are_at_full_precision():
     def loss(w):
         return jnp.sum((jnp.ones((3, 2)) @ w - 1) ** 2)
 
@@ -154,11 +154,11 @@ def test_many_leaves_compile_to_few_more_operations():
     assert operations(100, lambda p: prox.by_leaf({k: prox.l1(int(k)) for k in p})) < one + 500
 
 
-def test_export(eps):
+def test_export():
     def solve(y, **options):
         return nag.minimize(lambda w: jnp.sum((w - y) ** 2), START, **options).params
 
     exported = jax.export.export(jax.jit(lambda y: solve(y, throw=False)))(2.0)
-    assert_allclose(exported.call(2.0), 2, rtol=10 * eps)
+    assert_allclose(exported.call(2.0), 2, rtol=1e-7)
     with pytest.raises(NotImplementedError, match="`throw=False`"):
         jax.export.export(jax.jit(solve))(2.0)

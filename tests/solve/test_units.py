@@ -1,6 +1,7 @@
 """The answer is the same in any units, and a converged one is right on raw columns."""
 
 import itertools
+from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,17 +9,20 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, linear_model
+from statsmodels.api import OLS, Logit
 
 import nesterov_optax as nag
-from nesterov_optax import Status, prox
+from nesterov_optax import prox
 from tests.solve.references import (
-    allowed,
-    exact_in_float32,
-    least_squares,
+    ALLOWED,
+    EPS,
     logistic,
+    on_standardized_columns,
     poisson,
     squares,
 )
+
+pytestmark = pytest.mark.usefixtures("x64", "as_for_users")
 
 SHAPE = (4, 2)
 
@@ -63,7 +67,7 @@ def blended(w, x, y, share, c):
 
 
 @pytest.mark.parametrize(("draw", "operator"), IN_UNITS.values(), ids=IN_UNITS.keys())
-def test_units_do_not_matter(draw, operator, eps):
+def test_units_do_not_matter(draw, operator):
     for seed in range(25):
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(100, 8)) + rng.normal(size=(100, 1))
@@ -76,14 +80,14 @@ def test_units_do_not_matter(draw, operator, eps):
 
         expected = solve(np.ones(SHAPE), 1.0)
         found = solve(draw(rng), 10.0 ** rng.uniform(-6, 6))
-        assert_allclose(found, expected, atol=eps**0.6, err_msg=f"seed {seed}")
+        assert_allclose(found, expected, atol=EPS**0.6, err_msg=f"seed {seed}")
         assert_array_equal(found == 0, expected == 0)
 
 
 @pytest.mark.parametrize(
     "operator", [prox.simplex(), prox.l1_ball(1.0)], ids=["simplex", "l1_ball"]
 )
-def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
+def test_a_sum_constraint_on_columns_of_any_size(operator):
     """A residual that is the same multiple of each column's length makes `truth` the answer."""
     for seed in range(20):
         rng = np.random.default_rng(seed)
@@ -94,13 +98,11 @@ def test_a_sum_constraint_on_columns_of_any_size(operator, eps):
         subgradient = lengths.min() * (truth @ lengths) / 10 * np.r_[1, 1, 1, 1, 0.5, 0.2]
         y = x @ truth + 50 * np.linalg.pinv(x.T) @ subgradient
         found = nag.minimize(squares, np.zeros(6), x, y, prox=operator).params
-        assert_allclose(
-            found * lengths, truth * lengths, atol=allowed(eps) * (truth @ lengths) / 10
-        )
+        assert_allclose(found * lengths, truth * lengths, atol=ALLOWED * (truth @ lengths) / 10)
 
 
 @pytest.mark.parametrize("kind", ["group_l2", "l2_ball"])
-def test_a_norm_of_columns_of_any_size(kind, eps):
+def test_a_norm_of_columns_of_any_size(kind):
     """The residual is chosen so that the gradient at `truth` cancels a subgradient."""
     for seed in range(20):
         rng = np.random.default_rng(seed)
@@ -116,11 +118,11 @@ def test_a_norm_of_columns_of_any_size(kind, eps):
         )
         operator = prox.group_l2(strength) if kind == "group_l2" else prox.l2_ball(norms.item())
         found = nag.minimize(blended, 0 * truth, x, y, 1.0, 1.0, prox=operator).params
-        assert_allclose(found * lengths, truth * lengths, atol=allowed(eps) / 10)
+        assert_allclose(found * lengths, truth * lengths, atol=ALLOWED / 10)
 
 
 @pytest.mark.parametrize("operator", [None, prox.l1(1e-6)], ids=["free", "l1"])
-def test_unscaled_features(operator, eps):
+def test_unscaled_features(operator):
     for seed, income in itertools.product(range(8), [2e1, 2e2, 2e4, 2e6]):
         z = np.random.default_rng(seed).normal(size=(3, 200))
         x = np.c_[np.ones(200), income * (2.5 + z[0]), 40 + 10 * z[1], z[2]]
@@ -129,35 +131,31 @@ def test_unscaled_features(operator, eps):
         assert_allclose(found, truth, rtol=1e-4)
 
 
-def test_poisson_regression_on_raw_counts(eps):
+def test_poisson_regression_on_raw_counts():
     x, y = np.c_[np.ones(4), [1e3, 2e3, 3e3, 4e3]], np.array([2e3, 4e3, 8e3, 16e3])
     for column, counts in itertools.product([1, 1e-6, 1e3], [1, 1e-3, 1e3]):
         found = nag.minimize(poisson, np.zeros(2), x * [1, column], y * counts).params
         expected = [np.log(1000 * counts), np.log(2) / 1000 / column]
-        assert_allclose(found, expected, rtol=eps**0.6, atol=eps**0.6 * (counts < 1))
+        assert_allclose(found, expected, rtol=EPS**0.6, atol=EPS**0.6 * (counts < 1))
 
 
-def test_nonnegative_least_squares_on_columns_far_apart(eps):
+def test_nonnegative_least_squares_on_columns_far_apart():
     x = np.array([[1, 1, 0, 1], [0, 1, 1, 1], [1, 0, 1, 1]]).T * [1e-4, 1, 1e4]
     result = nag.minimize(
         squares, np.zeros(3), x, np.array([4.0, 3, 5, 6]), prox=prox.nonnegative()
     )
-    assert_allclose(result.params, [1e4, 2, 3e-4], rtol=100 * eps)
+    assert_allclose(result.params, [1e4, 2, 3e-4], rtol=100 * EPS)
 
 
-def test_nonnegative_least_squares_with_one_heavy_row(eps):
-    converged = 0
+def test_nonnegative_least_squares_with_one_heavy_row():
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        x, y = exact_in_float32(np.r_[rng.random((10, 4)), [[2e3] * 4]], np.r_[rng.random(10), 2e3])
-        result = nag.minimize(squares, np.zeros(4), x, y, prox=prox.nonnegative(), throw=False)
-        if result.converged:
-            converged += 1
-            assert_allclose(result.params, scipy.optimize.nnls(x, y)[0], atol=allowed(eps) / 3)
-    assert converged == 40 or eps > 1e-10
+        x, y = np.r_[rng.random((10, 4)), [[2e3] * 4]], np.r_[rng.random(10), 2e3]
+        found = nag.minimize(squares, np.zeros(4), x, y, prox=prox.nonnegative()).params
+        assert_allclose(found, scipy.optimize.nnls(x, y)[0], atol=ALLOWED / 3)
 
 
-def test_huber_regression_with_its_scale(eps):
+def test_huber_regression_with_its_scale():
     x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
     peer = linear_model.HuberRegressor(alpha=0, tol=1e-10, max_iter=10**4)
     peer.fit((x - x.mean(0)) / x.std(0), y)
@@ -172,75 +170,61 @@ def test_huber_regression_with_its_scale(eps):
     assert_allclose(model["w"] * x.std(0), peer.coef_, atol=0.02)
 
 
-def test_si_units(eps):
+def test_si_units():
     def loss(p, big):
         return (big * p[0] - 3) ** 2 + (p[1] - big * p[0]) ** 2
 
     for big, start in [(1e21, [1e-21, 1]), (1e21, [0, 0]), (1e-23, [1e23, 1]), (1e-23, [0, 0])]:
         found = nag.minimize(loss, np.array(start, float), big).params
-        assert_allclose(found, [3 / big, 3], rtol=100 * eps)
+        assert_allclose(found, [3 / big, 3], rtol=100 * EPS)
 
 
-def test_a_large_entry_does_not_hide_a_small_one(eps):
+def test_a_large_entry_does_not_hide_a_small_one():
     def loss(p, large):
         return (p[0] - large) ** 2 + jnp.sqrt(1 + (p[1] - 3) ** 2) + jnp.exp(p[2]) - 2 * p[2]
 
     for large in (1e3, 1e5, 1e7):
         found = nag.minimize(loss, np.zeros(3), large).params
-        assert_allclose(found, [large, 3, np.log(2)], rtol=allowed(eps))
+        assert_allclose(found, [large, 3, np.log(2)], rtol=ALLOWED)
 
 
 @pytest.mark.parametrize("loss", [squares, logistic])
-def test_nearly_collinear_columns_give_the_right_answer_or_fail(loss, eps):
+def test_nearly_collinear_columns(loss):
     """A year, or a time stamp, beside an intercept."""
-    solved = {}
-    for seed, spread in itertools.product(range(12), 10.0 ** -np.arange(2, 6, 0.5)):
+    for seed, spread in itertools.product(range(12), 10.0 ** -np.arange(2, 7.1, 0.5)):
         rng = np.random.default_rng(seed)
         z = rng.normal(size=(2, 200))
-        y = (
-            rng.choice([0, 100]) * (loss is squares)
-            + z.sum(0)
-            + rng.choice([1, 5]) * rng.normal(size=200)
+        y = rng.choice([0, 100]) * (loss is squares) + z.sum(0)
+        y += rng.choice([1, 5]) * rng.normal(size=200)
+        x = np.c_[np.ones(200), 2000 * (1 + spread * z[0]), z[1]]
+        model, y = (OLS, y) if loss is squares else (Logit, 1.0 * (y > 0))
+        expected = on_standardized_columns(model, x, y)[1:] * x.std(0)[1:]
+        slopes = nag.minimize(loss, np.zeros(3), x, y).params[1:] * x.std(0)[1:]
+        assert np.linalg.norm(slopes - expected) < ALLOWED * np.linalg.norm(expected), (
+            seed,
+            spread,
         )
-        x, y = exact_in_float32(np.c_[np.ones(200), 2000 * (1 + spread * z[0]), z[1]], y)
-        standard = np.c_[x[:, 0], (x[:, 1] - 2000) / (2000 * spread), x[:, 2]]
-        if loss is squares:
-            expected = least_squares(standard, y)
-        else:
-            y = 1.0 * (y > 0)
-            peer = linear_model.LogisticRegression(C=1e15, solver="newton-cholesky", tol=1e-13)
-            expected = np.r_[0, peer.fit(standard[:, 1:], y).coef_[0]]
-        result = nag.minimize(loss, np.zeros(3), x, y, throw=False)
-        assert result.status in (Status.CONVERGED, Status.STALLED), (seed, spread)
-        solved[spread] = solved.get(spread, 0) + bool(result.converged)
-        if result.converged:
-            slopes = np.asarray(result.params[1:]) * [2000 * spread, 1]
-            error = np.linalg.norm(slopes - expected[1:]) / np.linalg.norm(expected[1:])
-            assert error < allowed(eps), (seed, spread)
-    assert all(count == 12 for spread, count in solved.items() if spread**2 > 3 * eps**0.5 / 100)
 
 
-def test_float32_says_when_it_cannot_resolve_the_answer():
-    rng = np.random.default_rng(0)
-    z = rng.normal(size=200)
-    x, y = np.c_[np.ones(200), 1.7e9 + 1e4 * z], z + rng.normal(size=200)
-    with pytest.raises(nag.ConvergenceError, match=r"STALLED.*unable to resolve.*float64"):
-        nag.minimize(squares, np.zeros(2), x, y)
+def solved_exactly(matrix, b):
+    """By Gauss and Jordan, in fractions."""
+    rows = np.vectorize(Fraction)(np.c_[matrix, b])
+    for i in range(len(b)):
+        pivot = rows[i] / rows[i, i]
+        rows -= np.outer(rows[:, i], pivot)
+        rows[i] = pivot
+    return rows[:, -1].astype(float)
 
 
-def test_a_gram_matrix_gives_the_right_answer_or_fails(eps):
+@pytest.mark.parametrize(("condition", "error"), [(1e4, 1e-11), (1e8, 1e-7), (1e10, 1e-5)])
+def test_a_gram_matrix_is_solved_as_exactly_as_its_rounding_allows(condition, error):
     """Its gradient rounds to exactly 0 along a whole segment of the valley."""
-    for seed, condition in itertools.product(range(20), np.array([1e-4, 1e-2, 0.1, 0.3]) / eps):
+    for seed in range(20):
         rng = np.random.default_rng(seed)
         rotation = np.linalg.qr(rng.normal(size=(3, 3)))[0]
         gram = rotation * [1, 0.1, 1 / condition] @ rotation.T
-        gram = ((gram + gram.T) / 2).astype(jnp.zeros(()).dtype)
-        b = (gram @ rng.normal(size=3)).astype(gram.dtype)
-        result = nag.minimize(
-            lambda w, q, b: w @ q @ w / 2 - b @ w, np.zeros(3), gram, b, throw=False
-        )
-        if result.converged and eps > 1e-10:
-            expected = np.linalg.solve(gram.astype(float), b.astype(float))
-            error = np.linalg.norm(result.params - expected) / np.linalg.norm(expected)
-            assert error < allowed(eps), (seed, condition)
-        assert result.converged or condition > 1e-3 / eps or eps < 1e-10
+        gram = (gram + gram.T) / 2
+        b = gram @ rng.normal(size=3)
+        result = nag.minimize(lambda w, q, b: w @ q @ w / 2 - b @ w, np.zeros(3), gram, b)
+        expected = solved_exactly(gram, b)
+        assert np.linalg.norm(result.params - expected) < error * np.linalg.norm(expected), seed
