@@ -41,7 +41,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m bench.minimize
 	$(BIN)/python -m bench.first_call
 	$(BIN)/python -m bench.convex_scaling
+	$(BIN)/python -m bench.precision
 	$(BIN)/python -m bench.tables
+	$(BIN)/python -m bench.nist
 	$(BIN)/python -m bench.structured
 
 $(BIN)/pip:

@@ -1,8 +1,6 @@
 """Time and memory of a step and of a solve at ten times the size, and scikit-learn on the lasso."""
 
 import functools
-import resource
-import sys
 import warnings
 from typing import Any
 
@@ -15,7 +13,15 @@ from sklearn.linear_model import Lasso
 from bench.convex import target_of, work_needed
 from bench.problems import Penalty, Problem, evaluations_of, l1, ten_problems
 from bench.solvers import auto_fista, compiled_run, solvers_for
-from bench.timing import environment, in_fresh_process, interleave, print_table, spread, timed
+from bench.timing import (
+    environment,
+    in_fresh_process,
+    interleave,
+    peak_bytes,
+    print_table,
+    spread,
+    timed,
+)
 
 STEPS = 20
 SIZES = (10**5, 10**6)
@@ -51,10 +57,9 @@ def peak_growth(size: int, label: str) -> int:
     """The bytes that a plain call, with its compilation, adds to this process's peak RSS."""
     jax.config.update("jax_enable_x64", True)
     solve = chain(size, PENALTIES[label]).minimizer()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     jax.block_until_ready(solve())
-    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (after - before) * (1 if sys.platform == "darwin" else 1024)
+    return peak_bytes() - before
 
 
 def whole_solves() -> None:

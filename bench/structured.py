@@ -8,8 +8,6 @@ error of our defaults, or 10⁻¹⁰ if that is larger, and then 10⁻⁶. Ours 
 
 import argparse
 import functools
-import resource
-import sys
 import warnings
 from typing import Any
 
@@ -25,6 +23,7 @@ from bench.timing import (
     environment,
     in_fresh_process,
     interleave,
+    peak_bytes,
     print_table,
     spread,
     timed,
@@ -111,10 +110,9 @@ def peak_growth(name: str, scale: int) -> int:
     """The bytes that a plain call, with its compilation, adds to this process's peak RSS."""
     jax.config.update("jax_enable_x64", True)
     solve = GROWING[name][0](scale).ours
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     jax.block_until_ready(solve(0.1))  # the tolerance changes the time, but not the memory
-    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (after - before) * (1 if sys.platform == "darwin" else 1024)
+    return peak_bytes() - before
 
 
 def growth() -> None:

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import platform
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -29,6 +31,12 @@ def timed(job: Callable[[], Any]) -> tuple[Any, float]:
     started = time.perf_counter()
     result = jax.block_until_ready(job())
     return result, time.perf_counter() - started
+
+
+def peak_bytes() -> int:
+    """This process's peak RSS."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def in_fresh_process(job: Callable[..., Any], *args: Any) -> Any:

@@ -37,7 +37,7 @@ def _free_entries(free: Linear, like: Vector) -> Vector:
 def prepare(task: Task, run: Run) -> Run:
     """Measures the point, and starts a solve if the active set has settled."""
     problem, d, probing = task.problem, run.scale.d, run.probe.wanted
-    run = run._replace(size=stopping.size_of(run))
+    run = run._replace(size=stopping.size_of(task, run))
     system, u, gradient = _system(task, run), run.point.x / d, run.point.gradient * d
     held = problem.prox(system.z, 1.0, d)
     mapping = problem.subgradient(system.z, 1.0, held, gradient, d, of_pinned=u - held)

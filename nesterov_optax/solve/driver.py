@@ -109,7 +109,7 @@ def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vecto
     # A view, so that JAX caches no conversion of the caller's array: see `numpy_views`.
     leaves = [precision.cast(x).view() if isinstance(x, np.ndarray) else x for x in leaves]
     if staged:
-        result, diverging = programs.staged(*structure.unflatten(leaves))
+        result, diverging = programs.staged(*jax.tree.unflatten(structure, leaves))
     else:
         # A tracer may wrap a number on the host, whose type would change with the flag.
         leaves = [jnp.copy(x) if is_traced(x) else x for x in leaves]

@@ -53,8 +53,8 @@ def minimize(
         method: A convex method, which is called with `prox=`, such as
             `functools.partial(fista, 0.1)`.
         tol: The largest relative distance to the answer that counts as converged. By default it is
-            eps^¾, and 3√eps once Newton's corrections are rounding noise. With `terms` it bounds
-            the relative errors of the objective and the constraints: 10⁻⁷, or 10⁻⁵ in float32.
+            2·10⁻¹², and 10⁻⁵ once rounding has stopped progress. With `terms` it bounds the
+            relative errors of the objective and the constraints, by default to 10⁻⁷.
         max_steps: The budget, of the method's steps and the iterations of Newton's corrections.
             By default it is 10,000, or 500,000 with `terms`.
         has_aux: Whether `fun` returns a pair of the value and anything else.

@@ -34,10 +34,11 @@ class Reported:
         """Without x64 in force, it goes as far as 32 bits."""
         fields = result.params, result.value, result.aux, result.multipliers
         leaves, structure = jax.tree.flatten(fields)
-        params, value, aux, multipliers = structure.unflatten(map(_cast, leaves, self.leaves))
+        converted = map(_cast, leaves, self.leaves)
+        params, value, aux, multipliers = jax.tree.unflatten(structure, converted)
         others = result._replace(params=None, value=None, aux=None, multipliers=())  # type: ignore[arg-type]
         others = jax.tree.map(lambda x: _cast(x, self.scalar) if x.dtype.kind == "f" else x, others)
-        return others._replace(params=params, value=value, aux=aux, multipliers=multipliers)
+        return others._replace(params=params, value=value, aux=aux, multipliers=multipliers)  # type: ignore[no-any-return]
 
 
 def _cast(leaf: Any, dtype: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from nesterov_optax._core.vectors import safe_range
 from nesterov_optax.solve.krylov import flat_curvature
 from nesterov_optax.solve.state import Run, Task
+from nesterov_optax.solve.vector import where
 
 _ROUNDING = 4  # eps: what a sum of many terms may lose, relative to their size
 
@@ -49,3 +50,9 @@ def cancelled_size(task: Task, run: Run) -> jax.Array:
         jnp.sqrt(jnp.abs(run.point.value)), run.correction.gradient_norm / task.problem.eps
     )
     return terms * float(task.problem.eps**0.25)
+
+
+def kink_size(task: Task, run: Run) -> jax.Array:
+    """The error scale for entries that have just left 0, where the slopes of f and h cancel."""
+    slopes = run.scale.unweighted(where(run.free, run.h_subgradient, 0)).norm()
+    return slopes * (_ROUNDING * float(task.problem.eps**0.25))

@@ -42,9 +42,12 @@ def magnitudes(run: Run) -> Vector:
     return maximum(abs(run.point.x), abs(run.start) * _SOLUTION_AT_ZERO)
 
 
-def size_of(run: Run) -> jax.Array:
+def size_of(task: Task, run: Run) -> jax.Array:
     """‖u‖."""
-    return (magnitudes(run) / run.scale.own).norm()
+    size = (magnitudes(run) / run.scale.own).norm()
+    return (
+        size if task.problem.operator is None else jnp.maximum(size, rounding.kink_size(task, run))
+    )
 
 
 def relative(distance: jax.Array, size: jax.Array) -> jax.Array:

@@ -126,3 +126,13 @@ def test_a_path_with_terms(x64):
 def test_bad_input(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nag.path(distance, TARGET, **{"prox": prox.l1(1.0)} | options)
+
+
+def test_it_starts_on_scikit_learns_largest_strength_where_an_entry_is_about_to_enter():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(50, 300))
+        y = x[:, :5].sum(1) + rng.normal(size=50)
+        x, y = x - x.mean(0), y - y.mean()
+        found = lasso(x, y, strengths=[abs(x.T @ y).max() / 50])
+        assert_allclose(found.params["w"], 0, atol=1e-14)

@@ -104,7 +104,7 @@ def test_averaged_adamw_is_the_average_of_adamw_without_its_first_moment(dtype):
     chex.assert_trees_all_close(*(nag.eval_params(s, y) for y, s in (found, expected)), atol=1e-5)
 
 
-def test_averaged_adamw_has_adamws_memory(every_pass):
+def test_averaged_adamw_has_adamws_memory(as_for_users):
     params = [jnp.ones(2**14) for _ in range(4)]
 
     def sizes(optimizer):

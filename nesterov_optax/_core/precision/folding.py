@@ -70,11 +70,11 @@ def _parts(
     given = [*itertools.compress(numbers, known)]
     fixed, of_data = set(given), set(itertools.compress(numbers, is_data))
     for eqn in jaxpr.eqns:
-        inputs = set(_variables(eqn.invars))
-        if inputs <= fixed and not eqn.effects:
+        operands = set(_variables(eqn.invars))
+        if operands <= fixed and not eqn.effects:
             early.append(eqn)
             fixed.update(eqn.outvars)
-            if inputs & of_data:
+            if operands & of_data:
                 of_data.update(eqn.outvars)
                 continue
         late.append(eqn)

@@ -35,7 +35,7 @@ def call(precision: Precision, function: Callable[..., Tree], *args: Tree) -> Tr
     passed = passed if hidden else [True] * len(leaves)
 
     def run(*operands: Any) -> Tree:
-        args = structure.unflatten(_merged(passed, operands, leaves))
+        args = jax.tree.unflatten(structure, _merged(passed, operands, leaves))
         results = function(*jax.tree.map(Words.read, args, is_leaf=lambda x: isinstance(x, Words)))
         return jax.tree.map(Words.of, results) if hidden else results
 
@@ -87,11 +87,11 @@ def _bind(precision: Precision, function: Callable[..., Tree], *operands: Any) -
 
         def opened(captures: list[Any], *operands: Any) -> Tree:
             results = jax.core.eval_jaxpr(jaxpr, _merged(captured, captures, consts), *operands)
-            return jax.tree.structure(shape).unflatten(results)
+            return jax.tree.unflatten(jax.tree.structure(shape), results)
 
         return _bind(precision, opened, _chosen(captured, consts), *jax.tree.leaves(operands))
     results = _call_p.bind(*jax.tree.leaves(operands), program=program, precision=precision)
-    return jax.tree.structure(shape).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shape), results)
 
 
 def _evaluate(*operands: Any, program: Any, precision: Precision) -> Any:

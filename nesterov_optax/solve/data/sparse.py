@@ -42,7 +42,7 @@ class SparseMatrix(BCOO):
     def __init__(
         self,
         shape: tuple[int, ...],
-        entries: tuple[jax.Array, jax.Array, jax.Array],  # values, rows and columns
+        entries: tuple[Any, Any, Any],  # values, rows and columns
         by_row: Chunks,
         by_column: Chunks,
         factors: tuple[Any, ...] = (),
