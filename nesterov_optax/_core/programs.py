@@ -86,6 +86,7 @@ def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> P
         return function(*arguments, *bound)
 
     with jax.default_matmul_precision("highest"), numpy_views.afresh():
+        numpy_views.meet(jax.tree.leaves(bound))
         closed, shape = jax.make_jaxpr(fresh, return_shape=True)(bound, *examples)
         jaxpr, captured = _opened(closed, jax.tree.leaves(bound))
         key, rules = _fingerprint(jaxpr)
@@ -207,7 +208,7 @@ class _Rules:
         shapes = [_shape(variable.aval) for variable in self.jaxpr.invars]
         try:
             closed = jax.make_jaxpr(pull_back)(shapes[: self.captured], shapes[self.captured :])
-        except (TypeError, ValueError):
+        except Exception:  # a rule need not serve every input, and raises again if it is needed
             return (self.key, self.rules), None
         computed = _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))
         return (self.key, computed), closed.jaxpr

@@ -16,6 +16,7 @@ from nesterov_optax._core.programs import Program
 from nesterov_optax._core.trees import Tree, leaf_name, scalar_dtype, working_dtype
 from nesterov_optax.convex.method import ConvexMethod, Rule
 from nesterov_optax.prox.base import Prox, checked
+from nesterov_optax.solve import resolution
 from nesterov_optax.solve.layout import Layout
 from nesterov_optax.solve.objective import traced_objective
 from nesterov_optax.solve.problem import Problem
@@ -101,7 +102,13 @@ def task_of(
     problem = Problem(Layout.of(reading.typed(precision, types), params), objective, operator)
     reported = Reported.of(types, original[0], original[2])
     task = Task(problem, rule, tol, max_steps, precision, reported, own_terms)
-    return task.replace(rounded=_is_rounded(objective), throw=throw and bool(terms))
+    data = [
+        x for program in (objective, *(t.function for t in own_terms)) for x in program.captured
+    ]
+    blurred = precision.single is not None and any(map(resolution.is_blurred, data))
+    return task.replace(
+        rounded=_is_rounded(objective), blurred=blurred, throw=throw and bool(terms)
+    )
 
 
 def _is_rounded(objective: Program) -> bool:

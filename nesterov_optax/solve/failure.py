@@ -35,15 +35,18 @@ _ADVICE = {
     " and `prox`. The last point is about as near to them as any, and the largest `multipliers`"
     " show which ones conflict",
 }
-_CENTER = "unable to resolve the answer, as with nearly collinear columns: center them"
+_CENTER = (
+    "unable to resolve the answer, as with large offsets or nearly collinear columns: center the"
+    " data, and drop"
+)
 _PRECISION = {
-    None: f"Rounding may leave it {_CENTER}, and drop any that is redundant in float32 data.",
-    Single.ASKED: f"Float32 may be {_CENTER} and drop redundant ones, or leave `dtype` out to solve"
-    " in float64.",
-    Single.DEVICE: f"This device's float32 may be {_CENTER} and drop redundant ones, or add a small"
-    " ridge penalty.",
-    Single.CALLBACK: f"A callback returns float32, which may be {_CENTER} and drop redundant ones,"
-    " or set `jax_enable_x64` and return float64.",
+    None: f"Rounding may leave it {_CENTER} any column that is redundant in float32 data.",
+    Single.ASKED: f"Float32 may be {_CENTER} redundant columns, or leave `dtype` out to solve in"
+    " float64.",
+    Single.DEVICE: f"This device's float32 may be {_CENTER} redundant columns, or add a small ridge"
+    " penalty.",
+    Single.CALLBACK: f"A callback returns float32, which may be {_CENTER} redundant columns, or set"
+    " `jax_enable_x64` and return float64.",
 }
 _NO_LARGEST = (
     "path found no largest strength: either no strength brings the penalty to 0, as under a ridge,"

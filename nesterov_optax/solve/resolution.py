@@ -5,10 +5,11 @@ sum can be off by thousands of eps, and by the same amount at every point, which
 verification sees. So δ is measured, from gradients of multiples of f, which round differently.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nesterov_optax._core.trees import epsilon
 from nesterov_optax.solve.envelope import Smoothing, augmented, true_value
@@ -20,6 +21,8 @@ from nesterov_optax.solve.vector import Vector
 _EPS = epsilon(jnp.float32)
 _HIDDEN = 1e-3  # the largest relative error that rounding may be seen to cause
 _LEAST_CURVATURE = 100  # eps: the rounding of u itself then moves the answer by under 1%
+_BLUR = 0.01  # of a column's range: the most that its rounding may be
+_NOISE = 1e-12  # a column with no more relative range is a constant, computed in float64
 _MULTIPLES = (0.7, 1.3)  # any whose digits differ
 
 
@@ -38,6 +41,15 @@ class Doubt(NamedTuple):
         return Doubt(curvature, run.correction.size, perfect)
 
 
+def is_blurred(data: Any) -> bool:
+    """Whether float32 would round away the differences within a column of float64 data."""
+    if not isinstance(data, np.ndarray) or data.dtype != np.float64 or data.size < 2:
+        return False
+    low, high = data.min(0), data.max(0)
+    spread, size = high - low, np.maximum(-low, high)
+    return bool(np.any((spread > _NOISE * size) & (spread * _BLUR < _EPS * size)))
+
+
 def fits_rounding(run: Run) -> jax.Array:
     """Whether a solve in float64 has gone far along a direction that float32 data do not have.
 
@@ -52,6 +64,8 @@ def fits_rounding(run: Run) -> jax.Array:
 def is_resolved(
     task: Task, x: Vector, scale: Scale, smoothings: tuple[Smoothing, ...], doubt: Doubt
 ) -> jax.Array:
+    if task.blurred:
+        return jnp.zeros((), bool)
     plain, d = task.problem.prepared(x), scale.d
     problem = augmented(plain, task.terms, smoothings) if task.terms else plain
     value, pull_back = jax.vjp(problem.smooth, x)

@@ -65,6 +65,8 @@ class Task:
     inner: Any = None  # an `InnerGoal`, if the objective is an augmented Lagrangian
     # Whether float32 has rounded the data, so that columns depend on each other only that exactly.
     rounded: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether the solve's float32 cannot tell the data apart, as a response of 10⁷ ± 1.
+    blurred: bool = dataclasses.field(default=False, metadata={"static": True})
     history: bool = dataclasses.field(default=False, metadata={"static": True})
     throw: bool = dataclasses.field(default=False, metadata={"static": True})  # in derivatives
 

@@ -384,14 +384,14 @@ def test_pandas_is_not_imported():
     ],
 )
 def test_a_reduction_that_pandas_would_do_by_column_is_refused(function):
-    with pytest.raises(ValueError, match=r"reduces `x` \(args\[0\]\) to one number.*x.mean\(0\)"):
+    with pytest.raises(ValueError, match=r"reduces `x` \(args\[0\]\) to one number.*axis=0"):
         run(function, W, pd.DataFrame(X))
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda w, x: (x - x.mean(0)) @ w,
+        lambda w, x: (x - x.mean(axis=0)) @ w,
         lambda w, x: x / x.max().max() @ w,
         lambda w, x: ((x - w) ** 2).sum() / (x**2).sum(),
     ],

@@ -105,17 +105,17 @@ def test_a_path_judges_each_strength():
 
 def test_the_error_says_what_to_do(monkeypatch):
     data = table(squares, 0, 200, 1e-5)
-    with pytest.raises(nag.ConvergenceError, match=r"STALLED.*center them.*leave `dtype` out"):
+    with pytest.raises(nag.ConvergenceError, match=r"STALLED.*center the data.*leave `dtype` out"):
         minimize(squares, np.zeros(3), *data)
 
     def rounded(w, x, y):
         value = jax.pure_callback(np.float32, jax.ShapeDtypeStruct((), "f"), y[0])
         return squares(w, x, y) + value
 
-    with pytest.raises(nag.ConvergenceError, match=r"A callback returns float32.*center them"):
+    with pytest.raises(nag.ConvergenceError, match=r"A callback returns float32.*center the data"):
         nag.minimize(rounded, np.zeros(3), *data)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    with pytest.raises(nag.ConvergenceError, match="center them") as raised:
+    with pytest.raises(nag.ConvergenceError, match="center the data") as raised:
         nag.minimize(squares, np.zeros(3), *data)
     assert "64" not in str(raised.value)
 
@@ -140,3 +140,14 @@ def test_a_derivative_lowers_with_every_product_at_full_precision_and_no_float64
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(ValueError, match="`dtype` must be None"):
         nag.minimize(jnp.sum, 0.0, dtype=dtype)
+
+
+def test_a_response_that_float32_cannot_tell_apart_fails():
+    def fit(offset):
+        x = np.c_[np.ones(200), np.linspace(-1, 1, 200)]
+        loss, y = lambda w, x, y: jnp.mean((x @ w - y) ** 2), x @ [offset, 0.2]
+        return nag.minimize(loss, jnp.zeros(2), x, y, dtype=jnp.float32).params
+
+    assert_allclose(fit(100), [100, 0.2], rtol=1e-3)
+    with pytest.raises(nag.ConvergenceError, match="center the data"):
+        fit(1e7)

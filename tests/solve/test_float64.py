@@ -291,3 +291,44 @@ def test_the_flag_only_rounds_the_answer_and_new_data_compile_nothing():
     assert not compilations
     assert (rounded.steps, exact.params.dtype) == (exact.steps, np.float64)
     assert_array_equal(rounded.params, np.asarray(exact.params, np.float32))
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.float32])
+@pytest.mark.parametrize("origin", [1_700_000_050, np.float64(1_700_000_050)])
+def test_a_written_number_keeps_its_digits_in_a_function_that_x64_would_change(origin, dtype):
+    def loss(w, t, y):
+        return jnp.mean((w[0] + w[1] * (t - origin) - y) ** 2) + jax.random.normal(
+            jax.random.key(0)
+        )
+
+    t = 1_700_000_000 + np.arange(100)
+    fit = nag.minimize(loss, jnp.zeros(2), t, 20 + 0.05 * (t - origin), dtype=dtype)
+    assert_allclose(fit.params, [20, 0.05], rtol=1e-4)
+
+
+def test_a_function_sees_the_ties_and_random_numbers_that_its_caller_does():
+    def draws():
+        return jax.random.t(jax.random.key(0), 3.0, (20,))
+
+    doses = jnp.array([0.1, 0.7, 0.7, 0.9])
+    fit = nag.minimize(lambda w, x: (w - jnp.sum(x >= 0.7) - jnp.sum(x == 0.1)) ** 2, 0.0, doses)
+    assert_allclose(fit.params, 4)
+    fit = nag.minimize(lambda w: jnp.mean((w - draws()) ** 2), 0.0)
+    assert_allclose(fit.params, draws().mean(), atol=1e-6)
+
+
+def test_a_custom_derivative_may_close_over_float32_data():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(40, 3)))
+    y = x @ jnp.arange(3.0)
+
+    @jax.custom_vjp
+    def loss(w):
+        return jnp.mean((x @ w - y) ** 2) / 2
+
+    loss.defvjp(lambda w: (loss(w), w), lambda w, g: (g * x.T @ (x @ w - y) / 40,))
+    assert_allclose(nag.minimize(loss, jnp.zeros(3)).params, np.arange(3), atol=1e-6)
+
+
+def test_it_runs_with_jit_disabled():
+    with jax.disable_jit():
+        assert_allclose(nag.minimize(lambda w: jnp.sum((w - 1) ** 2), jnp.zeros(3)).params, 1)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from nesterov_optax._core import programs
+from nesterov_optax._core import numpy_views, programs
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.jaxprs import bind, converted, interpret
@@ -27,6 +27,7 @@ def folded(program: Program) -> Program:
     """`program`, which was traced without x64, with those results among its numbers."""
     if not any(map(_is_data, program.captured)):
         return program
+    numpy_views.meet(program.captured)  # for the traces below
     flat = _flat(program.code)
     numbers = [*flat.captured, *program.captured]
     known = tuple(not is_traced(x) for x in numbers)

@@ -22,7 +22,7 @@ Adapt: TypeAlias = Callable[[Tree], Tree]  # converts the data that a function i
 Trace: TypeAlias = Callable[[Tree, Adapt | None], Tree]
 
 # x64 draws other numbers, and a callback runs outside the context, where it would get float32.
-_READS_FLAG = {"random_bits", "pure_callback", "io_callback", "ffi_call"}
+_READS_FLAG = {"random_bits", "random_gamma", "pure_callback", "io_callback", "ffi_call"}
 
 
 class Reading(NamedTuple):
@@ -78,14 +78,16 @@ def _own(
 
 
 def _adapted(precision: Precision, data: Tree) -> Tree:
-    """Half precision is left to the function, and sparse indices stay small."""
+    """Floats are not widened yet, so that float32's 0.1 still equals the function's own 0.1."""
 
     def adapt(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or leaf.dtype.itemsize < 4:
+        if not isinstance(leaf, jax.Array):
             return leaf
-        is_short = precision.x64 and leaf.dtype == np.int32
-        return leaf.astype(np.int64) if is_short else precision.cast(leaf)
+        if precision.single is not None:
+            return precision.cast(leaf)
+        return leaf.astype(np.int64) if leaf.dtype == np.int32 else leaf
 
+    # Sparse indices stay small.
     return jax.tree.map(adapt, data, is_leaf=lambda x: isinstance(x, JAXSparse))
 
 

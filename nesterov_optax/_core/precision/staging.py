@@ -95,7 +95,9 @@ def _bind(precision: Precision, function: Callable[..., Tree], *operands: Any) -
 
 
 def _evaluate(*operands: Any, program: Any, precision: Precision) -> Any:
-    return jax.jit(functools.partial(_call_p.bind, program=program, precision=precision))(*operands)
+    call = jax.jit(functools.partial(_call_p.bind, program=program, precision=precision))
+    with jax.disable_jit(False):
+        return call(*operands)
 
 
 def _lower(context: Any, *operands: Any, program: Any, precision: Precision) -> Any:

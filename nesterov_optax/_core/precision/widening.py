@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from nesterov_optax._core import programs
@@ -30,7 +31,7 @@ FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map
 FOREIGN |= {"custom_vmap_call", "in_precision", "call_exported"}
 # These mean something else for wider numbers, or refuse them.
 _BITWISE = {"bitcast_convert_type", "nextafter", "clz", "population_count", "shift_left"}
-_BITWISE |= {"shift_right_logical", "random_seed", "lu_pivots_to_permutation"}
+_BITWISE |= {"shift_right_logical", "random_seed", "random_gamma", "lu_pivots_to_permutation"}
 _DOUBLE = Precision()
 
 
@@ -118,48 +119,60 @@ class _Wide:
     def _with_rule(self, eqn: Any) -> Any:
         """JAX traces a custom derivative only when it needs it, so it is widened then."""
         ins, outs = ([x.aval for x in atoms] for atoms in (eqn.invars, eqn.outvars))
-        # What the function closes over comes first, and has no derivative.
-        free = [None] * eqn.params["num_consts"] + ins[eqn.params["num_consts"] :]
 
-        def narrow(inputs: list[Any]) -> Callable[[list[Any]], Any]:
-            def of_floats(floats: list[Any]) -> Any:
-                pairs = zip(inputs, floats, strict=True)
+        def narrow(inputs: list[Any], moving: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+            """As a function of those inputs that move. The others may have no derivative."""
+
+            def of_moving(chosen: list[Any]) -> Any:
+                pairs = zip(inputs, chosen, strict=True)
                 outputs = bind(eqn, [x if moved is None else moved for x, moved in pairs])
                 return _floats(outputs, outs), outputs
 
-            return of_floats
-
-        def push(inputs: list[Any], tangents: list[Any]) -> Any:
-            return jax.jvp(narrow(inputs), (_floats(inputs, free),), (tangents,), has_aux=True)[1:]
-
-        def linearize(inputs: list[Any]) -> Any:
-            return jax.vjp(narrow(inputs), _floats(inputs, free), has_aux=True)
+            return of_moving, _floats(inputs, moving)
 
         def jvp(primals: Any, tangents: Any) -> Any:
-            pushed, outputs = self._called(
-                push, (ins, _floats(ins, free)), primals, _floats(tangents, free)
-            )
+            moving = [
+                None if isinstance(t, SymbolicZero) else aval
+                for t, aval in zip(tangents, ins, strict=True)
+            ]
+
+            def push(inputs: list[Any], tangents: list[Any]) -> Any:
+                function, chosen = narrow(inputs, moving)
+                return jax.jvp(function, (chosen,), (tangents,), has_aux=True)[1:]
+
+            avals = ins, _floats(ins, moving)
+            pushed, outputs = self._called(push, avals, primals, _floats(tangents, moving))
             zeros = map(jax.custom_derivatives.zero_from_primal, outputs)
             return outputs, [z if t is None else t for t, z in zip(pushed, zeros, strict=True)]
 
-        def forward(*inputs: Any) -> Any:
-            return self._called(lambda x: linearize(x)[2], (ins,), inputs), inputs
+        def linearize(inputs: list[Any], marks: list[Any]) -> Any:
+            moving = [None if mark is None else aval for mark, aval in zip(marks, ins, strict=True)]
+            return jax.vjp(*narrow(inputs, moving), has_aux=True)
 
-        def backward(inputs: Any, cotangents: Any) -> Any:
-            avals, cotangents = (ins, _floats(outs, outs)), _floats(cotangents, outs)
-            return tuple(
-                self._called(lambda x, c: linearize(x)[1](c)[0], avals, inputs, cotangents)
-            )
+        def forward(*given: Any) -> Any:
+            # The marks are empty trees, so that they reach `backward` as they are.
+            inputs, marks = [x.value for x in given], [() if x.perturbed else None for x in given]
+            return self._called(lambda x: linearize(x, marks)[2], (ins,), inputs), (inputs, marks)
+
+        def backward(saved: Any, cotangents: Any) -> Any:
+            def pull(inputs: list[Any], cotangents: list[Any]) -> Any:
+                return linearize(inputs, saved[1])[1](cotangents)[0]
+
+            cotangents = [
+                jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c
+                for c in _floats(cotangents, outs)
+            ]
+            return tuple(self._called(pull, (ins, _floats(outs, outs)), saved[0], cotangents))
 
         def primal(*inputs: Any) -> list[Any]:
             return self.run(eqn.params["call_jaxpr"], *inputs)
 
         if eqn.primitive.name == "custom_jvp_call":
             with_jvp = jax.custom_jvp(primal)
-            with_jvp.defjvp(jvp)
+            with_jvp.defjvp(jvp, symbolic_zeros=True)
             return with_jvp
         with_vjp = jax.custom_vjp(primal)
-        with_vjp.defvjp(forward, backward)
+        with_vjp.defvjp(forward, backward, symbolic_zeros=True)
         return with_vjp
 
 

@@ -24,8 +24,8 @@ def check_frames(program: Program, frames: list[tuple[str, Any]]) -> None:
             raise DataError(
                 f"The function reduces {name} to one number, as `x.mean()` or `x.std()` does to an"
                 " array, where pandas would give one for each column. Name the axis, as in"
-                " `x.mean(0)`, or standardize the frame before the call. If one number is meant,"
-                " pass the frame's `.to_numpy()`."
+                " `x.mean(axis=0)`, or standardize the frame before the call. If one number is"
+                " meant, pass the frame's `.to_numpy()`."
             )
 
 
