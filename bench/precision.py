@@ -1,7 +1,7 @@
 """What solving in float64 costs a caller whose x64 flag is off.
 
 First a large problem with float32 data, with and without `dtype`. Then each way of calling, which
-`--against` compares with another checkout that has the flag on. Each runs in a fresh process.
+`--against` compares with another checkout that has the flag on. A first call gets a fresh process.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,8 @@ import pandas as pd
 import nesterov_optax as nag
 from bench.checkouts import package_in, parser_with_checkout
 from bench.problems import logistic, mean_squares
-from bench.timing import environment, in_fresh_process, peak_bytes, print_table, timed
+from bench.timing import environment, in_fresh_process, interleave, peak_bytes, print_table, timed
+from nesterov_optax._core.tracing import enable_x64
 
 ROWS, COLUMNS = 100_000, 500
 PROCESSES = 3
@@ -61,10 +62,23 @@ def calls(package: Any) -> dict[str, Callable[[], Any]]:
     }
 
 
-def first_and_later(directory: Path | None, name: str) -> tuple[float, float]:
+def first_call(directory: Path | None, name: str) -> float:
     jax.config.update("jax_enable_x64", directory is not None)
-    job = calls(package_in(directory))[name]
-    return timed(job)[1], np.median([timed(job)[1] for _ in range(31)])
+    return timed(calls(package_in(directory))[name])[1]
+
+
+def later_calls(checkouts: list[Path | None], name: str) -> Any:
+    def job(directory: Path | None) -> Callable[[], Any]:
+        def call() -> Any:
+            with enable_x64(directory is not None):
+                return own()
+
+        with enable_x64(directory is not None):
+            own = calls(package_in(directory))[name]
+        return call
+
+    seconds = interleave({str(directory): job(directory) for directory in checkouts}, 101)
+    return np.median([*seconds.values()], axis=1)
 
 
 def main() -> None:
@@ -77,11 +91,11 @@ def main() -> None:
     )
     checkouts, rows = [None, against] if against else [None], []
     for name in calls(nag):
-        runs = [
-            [in_fresh_process(first_and_later, directory, name) for directory in checkouts]
+        firsts = [
+            [in_fresh_process(first_call, directory, name) for directory in checkouts]
             for _ in range(PROCESSES)
         ]
-        ours, *others = np.median(runs, axis=0)
+        ours, *others = np.c_[np.median(firsts, axis=0), later_calls(checkouts, name)]
         ratios = [f"{ratio:.2f}" for other in others for ratio in ours / other]
         rows.append([name, f"{ours[0]:.1f}", f"{1e3 * ours[1]:.1f}", *ratios])
     header = ["call", "first, s", "later, ms"]

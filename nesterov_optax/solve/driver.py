@@ -1,5 +1,6 @@
 """Runs a solve as a few compiled programs. Outside `jit` it returns to Python now and then."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -127,8 +128,16 @@ def _with_pauses(
         (np.ndarray, np.generic, int, float, complex) if any(map(is_traced, leaves)) else np.ndarray
     )
     leaves = _where(lambda x: isinstance(x, on_host), jax.device_put, leaves)
-    fixed = _where(lambda x: not precision.holds(x), programs.cast, _constant(leaves))
-    job, params = structure.unflatten(fixed)
+    fixed = _constant(leaves)
+    # Under an eager `grad`, `jit` would add an entry to its cache at each call, and search all.
+    with contextlib.nullcontext() if any(map(is_traced, fixed)) else jax.core.eval_context():
+        fixed = _where(lambda x: not precision.holds(x), programs.cast, fixed)
+        state = _last_state(programs, *structure.unflatten(fixed))
+    moving = (x if is_traced(x) else cast for x, cast in zip(leaves, fixed, strict=True))
+    return programs.finish(structure.unflatten(moving)[0], state)
+
+
+def _last_state(programs: _Programs, job: Any, params: Tree) -> Any:
     state = programs.start(job, params)
     while True:
         started = time.perf_counter()
@@ -139,10 +148,7 @@ def _with_pauses(
         if jax.process_count() == 1:
             interval = programs.interval * min(_SECONDS / (time.perf_counter() - started), 32)
             programs.interval = np.clip(interval, _FIRST_INTERVAL / 8, _NO_PAUSE // 2)
-    if pause.doubtful:
-        state = programs.examine(job, state)
-    moving = (x if is_traced(x) else cast for x, cast in zip(leaves, fixed, strict=True))
-    return programs.finish(structure.unflatten(moving)[0], state)
+    return programs.examine(job, state) if pause.doubtful else state
 
 
 def _where(
