@@ -1,6 +1,7 @@
 """Sparse matrices, tables and bad data in `*args`."""
 
 import functools
+import gc
 import pickle
 import subprocess
 import sys
@@ -220,6 +221,7 @@ def test_a_sparse_frame_is_never_dense_even_when_the_call_fails():
     x = pd.get_dummies(pd.Series(np.arange(n) % 500), sparse=True, dtype=float)
     tracemalloc.start()
     traced(squares, np.zeros(500), (x, pd.Series(np.ones(n))))
+    gc.collect()  # jax 0.7.2 leaves a trace's arguments in a cycle
     with pytest.raises(ValueError, match="missing"):
         traced(squares, np.zeros(500), (x, pd.Series(np.full(n, np.nan))))
     peak = tracemalloc.get_traced_memory()[1]
