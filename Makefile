@@ -37,6 +37,7 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench.step
 	$(BIN)/python -m bench.outer
+	$(BIN)/python -m bench.window
 	$(BIN)/python -m bench.convex
 	$(BIN)/python -m bench.minimize
 	$(BIN)/python -m bench.first_call

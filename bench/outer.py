@@ -1,6 +1,7 @@
 """The cost of `accelerate` and of averaging beside AdamW's, over the steps of one period."""
 
 import argparse
+from typing import Any
 
 import jax
 import optax
@@ -22,6 +23,18 @@ def replicated(optimizer: optax.GradientTransformation, gradients: list[jax.Arra
     params = optax.tree.ones_like(stacked)
     state = jax.jit(nag.per_replica(optimizer.init, mesh))(params)
     return Stepper(nag.per_replica(step_of(optimizer), mesh), params, state, stacked, PERIOD)
+
+
+def kept_by_hand(optimizer: optax.GradientTransformation, gradients: list[jax.Array]) -> Stepper:
+    """With an exponential moving average of the parameters beside the state."""
+
+    def step(params: Any, carried: Any, gradients: Any) -> Any:
+        state, average = carried
+        params, state = step_of(optimizer)(params, state, gradients)
+        return params, (state, optax.incremental_update(params, average, 1e-3))
+
+    params, average = (optax.tree.ones_like(gradients) for _ in range(2))
+    return Stepper(step, params, (optimizer.init(params), average), gradients, PERIOD)
 
 
 def report(title: str, steppers: dict[str, Stepper], rounds: int) -> None:
@@ -63,6 +76,8 @@ def main() -> None:
         name: replicated(opt, gradients) if axis_name else Stepper.of(opt, gradients, PERIOD)
         for name, opt in optimizers.items()
     }
+    if not axis_name:
+        steppers["adamw, with an average kept by hand"] = kept_by_hand(adamw, gradients)
     report(f"{environment()}, {jax.device_count()} device(s)", steppers, arguments.rounds)
 
 

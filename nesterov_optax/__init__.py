@@ -12,7 +12,7 @@ from nesterov_optax.diagnostics import (
     sharpness,
     trajectory,
 )
-from nesterov_optax.points import eval_params, lookahead_params
+from nesterov_optax.points.accessors import eval_params, lookahead_params
 from nesterov_optax.solve.minimize import minimize
 from nesterov_optax.solve.path import path
 from nesterov_optax.solve.result import (
@@ -29,6 +29,7 @@ from nesterov_optax.training.migration import from_optax
 from nesterov_optax.training.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.training.outer import accelerate
 from nesterov_optax.training.replicas import per_replica
+from nesterov_optax.training.upgrade import upgrade
 
 __version__ = "0.2.0"
 
@@ -62,4 +63,5 @@ __all__ = [
     "sgd",
     "sharpness",
     "trajectory",
+    "upgrade",
 ]

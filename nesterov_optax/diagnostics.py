@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from nesterov_optax._core import arguments, programs
+from nesterov_optax._core.containers import nnx_if_model
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
@@ -34,8 +35,9 @@ from nesterov_optax._core.trees import (
     widened,
 )
 from nesterov_optax._core.vectors import norm
-from nesterov_optax.points import eval_params, lookahead_params, method_states
-from nesterov_optax.prox.base import Prox, announced
+from nesterov_optax.points.accessors import eval_params, lookahead_params
+from nesterov_optax.points.states import method_states
+from nesterov_optax.prox.base import HasProx, Listener
 from nesterov_optax.solve.objective import checked_objective, traced_objective
 
 Method: TypeAlias = Literal["sgd", "heavy_ball", "nesterov"]
@@ -119,7 +121,7 @@ def sharpness(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Array:
     It runs LOBPCG on Hessian-vector products, in the memory of a few dozen copies of `params`, and
     works under `jit`. It takes at most 1,000 iterations. Its error is relative to the eigenvalue of
     largest magnitude, so a hugely negative one calls for float64. Of an equinox model, it varies
-    the floating-point arrays.
+    the floating-point arrays, and of an nnx model the `Param`s.
 
     Examples:
         >>> print(nag.sharpness(lambda x: x[0] ** 2 - 5 * x[1] ** 2, jnp.zeros(2)))
@@ -134,12 +136,16 @@ def sharpness(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Array:
 
 
 def _of_weights(fun: Callable[..., Any], params: Tree) -> tuple[Callable[..., Any], Tree]:
-    """Holds fixed an equinox model's other leaves, such as its functions and dropout rates."""
-    equinox = sys.modules.get("equinox")
-    if equinox is None or not holds(params, equinox.Module):
+    """Holds fixed a model's other leaves, such as its functions, statistics and random keys."""
+    if nnx := nnx_if_model(params):
+        graph, weights, rest = nnx.split(params, nnx.Param, ...)
+        combine = functools.partial(nnx.merge, graph, copy=True)  # `fun` may change its statistics
+    elif (equinox := sys.modules.get("equinox")) and holds(params, equinox.Module):
+        weights, rest = equinox.partition(params, equinox.is_inexact_array)
+        combine = equinox.combine
+    else:
         return fun, params
-    weights, rest = equinox.partition(params, equinox.is_inexact_array)
-    return lambda weights, *args: fun(equinox.combine(weights, rest), *args), weights
+    return lambda weights, *args: fun(combine(weights, rest), *args), weights
 
 
 @functools.lru_cache(maxsize=arguments.CACHED_PROGRAMS)
@@ -209,7 +215,7 @@ def trajectory(
     steps, params = whole_number("steps", steps, 0), inexact_arrays(params, "params")
     _check_fits(steps, params)
     objective = checked_objective(fun, args)
-    state = optimizer.init(params)
+    state, listeners = _listened_to(optimizer.init(params))
     check = bool(method_states(state))
 
     def value_of(params: Tree) -> jax.Array:
@@ -221,26 +227,31 @@ def trajectory(
         gradient = optax.tree.conj(gradient)
         iterate = eval_params(state, params, check=check)
         lookahead = lookahead_params(state, params, check=check)
-        with announced() as operators:
-            updates, state = optimizer.update(
-                gradient, state, params, value=value, grad=gradient, value_fn=value_of
-            )
-        total = value_of(iterate) + jnp.asarray(_penalty(operators, iterate), value.dtype)
+        updates, state = optimizer.update(
+            gradient, state, params, value=value, grad=gradient, value_fn=value_of
+        )
+        total = value_of(iterate) + jnp.asarray(_penalty(listeners, iterate), value.dtype)
         row = Trajectory(iterate, lookahead, gradient, total)
         return (optax.apply_updates(params, updates), state), row
 
     return jax.lax.scan(step, (params, state), length=steps + 1)[1]
 
 
-def _penalty(operators: dict[Any, Prox], params: Tree) -> Any:
+def _listened_to(state: Any) -> tuple[Any, list[Listener]]:
+    """`state`, with a listener for each method that has a prox."""
+    nodes, structure = jax.tree.flatten(state, is_leaf=lambda node: isinstance(node, HasProx))
+    nodes = [Listener() if isinstance(node, HasProx) else node for node in nodes]
+    return jax.tree.unflatten(structure, nodes), [x for x in nodes if isinstance(x, Listener)]
+
+
+def _penalty(listeners: list[Listener], params: Tree) -> Any:
     """The sum of the methods' penalties, each on the leaves that it updates."""
     leaves = dict(jax.tree.leaves_with_path(params))
-
-    def part(structure: Any) -> Tree:
-        places = structure.unflatten([0] * structure.num_leaves)
-        return jax.tree.map_with_path(lambda path, _: leaves[path], places)
-
-    return sum(prox.value(part(structure)) for structure, prox in operators.items())
+    return sum(
+        heard.prox.value(jax.tree.map_with_path(lambda path, _: leaves[path], heard.places))
+        for heard in listeners
+        if heard.prox is not None
+    )
 
 
 def _check_fits(steps: int, params: Tree) -> None:

@@ -146,11 +146,11 @@ def check_diloco(axis_type):
     step, state = per_replica(replica_step), per_replica(DILOCO.init)(params)
     check_replicas(step, params, state, targets, lambda x: gathered(mesh, x))
 
-    # The one collective is in the body of a loop, not in the code that every step runs.
+    # Each collective is in the body of a loop, not in the code that every step runs.
     program = step.lower(params, state, targets).compile(EVERY_PASS).as_text()
     talking = [part for part in program.split("\n\n") if COLLECTIVE.search(part)]
-    assert len(talking) == 1
-    assert f"body={talking[0].split()[0]}" in program
+    assert len(talking) == 2  # for the drift, and for the anchor at the end of the first period
+    assert all(f"body={part.split()[0]}" in program for part in talking)
     return step, params, state, targets
 
 

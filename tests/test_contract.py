@@ -85,6 +85,31 @@ def test_state_keeps_its_types_under_strict_promotion(method, param_dtype, gradi
         assert leaf.ndim or leaf.dtype == bool or leaf.dtype.itemsize >= 4
 
 
+def test_weights_loaded_after_init_are_the_start(method):
+    optimizer, step = method.build(), jax.jit(stepper(method.build()))
+    params, state = start(), optimizer.init(optax.tree.zeros_like(start()))
+    chex.assert_trees_all_equal(points(params, state), (params, params))
+    for expected in run(optimizer, start(), 3):
+        params, state = step(params, state)
+        assert_close(points(params, state), points(*expected))
+
+
+def test_the_points_outlive_a_step_that_donates(method):
+    optimizer = optax.partition({0: method.build(), 1: optax.set_to_zero()}, {"w": 0, "b": 1})
+    params, state = run(optimizer, start(), 2)[-1]
+    kept = points(params, state)
+    expected = jax.tree.map(np.array, kept)
+    jax.jit(stepper(optimizer), donate_argnums=(0, 1))(params, state)
+    chex.assert_trees_all_equal(kept, expected)
+
+
+def test_no_tracer_leaks(method):
+    optimizer = method.build()
+    with jax.checking_leaks():
+        updates, _ = jax.jit(optimizer.update)(start(), optimizer.init(start()), start())
+    assert_close(optax.apply_updates(start(), updates), run(optimizer, start(), 1)[0][0])
+
+
 def test_python_floats_compile_once(method):
     optimizer, traces = method.build(), []
 
@@ -102,7 +127,7 @@ def test_python_floats_compile_once(method):
 
 def test_structure_does_not_depend_on_numbers(method):
     for name in method.numbers.keys() & {"momentum", "weight_decay"}:
-        zeroed = method.build(**{name: 0.0})
+        zeroed = method.build(**{name: jnp.zeros(())})  # as `inject_hyperparams` passes it
         assert types(zeroed.init(start())) == types(method.build().init(start()))
     assert types(method.build().init(optax.tree.zeros_like(start()))) == types(
         method.build().init(start())
@@ -276,8 +301,9 @@ def test_a_checkpoint_resumes_bitwise_and_fits_no_other_method(method, tmp_path)
         target = (start(), chained(method).init(start()))
         resumed = checkpointer.restore(tmp_path / "5", target)
         chex.assert_trees_all_equal(points(*resumed), points(*unbroken[4]))
-        with pytest.raises(ValueError, match="restored without a target"):
-            nag.eval_params(*checkpointer.restore(tmp_path / "5")[::-1])
+        params, untyped = checkpointer.restore(tmp_path / "5")
+        chex.assert_trees_all_equal(points(params, untyped), points(*resumed))
+        chex.assert_trees_all_equal(nag.upgrade(untyped, chained(method), params), resumed[1])
         for other in DISTINCT.values():
             foreign = chained(other).init(start())
             if type(foreign[1]) is not type(target[1][1]):

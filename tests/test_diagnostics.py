@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import nesterov_optax as nag
-from tests.support import half_square, run
+from tests.support import half_square, import_nnx, run
 
 methods = pytest.mark.parametrize("method", ["sgd", "heavy_ball", "nesterov"])
 
@@ -146,6 +146,24 @@ def test_sharpness_of_an_equinox_model(eps):
         lambda model, x: jnp.sum(jax.vmap(model)(x) ** 2) / 2, eqx.nn.Sequential(layers), x
     )
     assert_allclose(found, np.linalg.norm(np.c_[x, np.ones(20)], 2) ** 2, rtol=100 * eps)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_sharpness_of_an_nnx_model_is_over_its_params(mode):
+    nnx = import_nnx()
+    rngs, x = nnx.Rngs(0), jax.random.normal(jax.random.key(0), (20, 3)) + 1
+    layers = nnx.Linear(3, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    model = nnx.Sequential(*layers)
+    getattr(model, mode)()
+    graph, weights, rest = nnx.split(model, nnx.Param, ...)
+    point, unravel = ravel_pytree(weights)
+
+    def loss(model):
+        return jnp.mean(model(x) ** 2)
+
+    hessian = jax.hessian(lambda w: loss(nnx.merge(graph, unravel(w), rest, copy=True)))(point)
+    assert_allclose(nag.sharpness(loss, model), np.linalg.eigvalsh(hessian)[-1], rtol=1e-4)
+    assert not layers[1].mean[...].any()
 
 
 L1 = nag.prox.l1(0.5)

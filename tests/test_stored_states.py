@@ -23,7 +23,13 @@ from tests.support import ROOT, run, stepper
 STORED = ROOT / "tests" / "stored"
 NAMES = [*DISTINCT, "fista_prox", "pogm_prox", "auto_fista_prox"]
 NAMES += ["averaged_adamw", "sgd_prox", "heavy_ball_prox_decoupled"]
+NAMES += ["average_watching"]
 SAVED_AT, FURTHER = 5, 3
+OUTDATED = ("average", "averaged_adamw")  # their folders hold format 2, which `upgrade` opens
+
+
+def folder(name):
+    return f"{name}_format_3" if name in OUTDATED else name
 
 
 def fields(tree):
@@ -70,21 +76,26 @@ def record(optimizer):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_state_is_what_would_be_stored_today(name):
     params, state = run(METHODS[name].build(), start(), SAVED_AT, loss)[-1]
-    stored = as_stored(name)
+    stored = as_stored(folder(name))
     del stored["iterates"]
     assert_same_fields({"params": params, "state": state}, stored, rtol=1e-4)
 
 
+@pytest.mark.parametrize("has_target", [True, False])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_stored_state_restores_and_steps_on(name):
+def test_a_stored_state_restores_and_steps_on(name, has_target):
     optimizer = METHODS[name].build()
     iterates = {"now": start(), "later": start()}
     target = {"params": start(), "state": optimizer.init(start()), "iterates": iterates}
-    stored = ocp.StandardCheckpointer().restore(STORED / name, target)
-    params, state = stored["params"], stored["state"]
-    chex.assert_trees_all_close(
-        nag.eval_params(state, params), stored["iterates"]["now"], atol=1e-6
-    )
+    if has_target:
+        stored = ocp.StandardCheckpointer().restore(STORED / folder(name), target)
+        params, state = stored["params"], stored["state"]
+    else:
+        stored = as_stored(name)
+        params, state = stored["params"], nag.upgrade(stored["state"], optimizer, stored["params"])
+    for either in (state, stored["state"]):
+        found = nag.eval_params(either, params)
+        chex.assert_trees_all_close(found, stored["iterates"]["now"], atol=1e-6)
     step = jax.jit(stepper(optimizer, loss))
     for _ in range(FURTHER):
         params, state = step(params, state)
@@ -174,8 +185,8 @@ def save(name, tree):
 
 if __name__ == "__main__":
     for name in NAMES:
-        if not (STORED / name).exists():
-            save(name, record(METHODS[name].build()))
+        if not (STORED / folder(name)).exists():
+            save(folder(name), record(METHODS[name].build()))
     with enable_x64():
         for name, hard in HARD_RUNS.items():
             if not (STORED / name).exists():

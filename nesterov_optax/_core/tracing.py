@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.experimental
 import jax.numpy as jnp
+from jax.extend import core
 
 from nesterov_optax._core.hyperparameters import is_traced
-from nesterov_optax._core.trees import Scalar, Tree
+from nesterov_optax._core.trees import Tree
 
 # It left `jax.experimental` in jax 0.8.
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
-_CACHED_SIZE = 2**18  # from this many entries on, a tree's leaves soon overflow a CPU's cache
+_CACHED_SIZE = 2**14  # from this many entries on, a tree's leaves soon overflow a CPU's cache
+_COPIED_SIZE = 2**12  # from this many on, a copy of a leaf costs more than a loop of one turn
 
 
 def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], list[Any]]:
@@ -23,10 +25,13 @@ def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., 
     `jax.closure_convert` would leave out the integers, which a custom derivative then leaks.
     """
     traced, shape = jax.make_jaxpr(function, return_shape=True)(*examples)
-    program, structure = traced.jaxpr, jax.tree.structure(shape)
+    closed, structure = traced.jaxpr, jax.tree.structure(shape)
+    # A new one, since from jax 0.12 a jaxpr keeps its constants, and those are tracers.
+    inputs, names = [*closed.constvars, *closed.invars], closed.debug_info.with_unknown_names()
+    program = core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, names)
 
     def explicit(*arguments: Any) -> Any:
-        outputs = jax.core.eval_jaxpr(program, arguments[-1], *jax.tree.leaves(arguments[:-1]))
+        outputs = jax.core.eval_jaxpr(program, [], *arguments[-1], *jax.tree.leaves(arguments[:-1]))
         return jax.tree.unflatten(structure, outputs)
 
     return explicit, list(traced.consts)
@@ -50,31 +55,41 @@ def after(token: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(token, leaf, 0), tree)
 
 
+def behind(result: jax.Array, value: Any) -> Any:
+    """`value`, once `result` is done. XLA would copy a buffer that one reads and one overwrites."""
+    return jnp.where(_done(result), value, 0) if _can_order(result, _COPIED_SIZE) else value
+
+
 class InTurn:
     """Makes a CPU finish its loops over one large leaf before it begins the next leaf's.
 
     XLA's CPU back end makes a loop for each output, and runs the first loops of all leaves before
-    the second ones, which then find nothing in the cache. The order is forced by reading an entry
-    of the last result. That would need communication if it were sharded.
+    the second ones, which then find nothing in the cache.
     """
 
     def __init__(self) -> None:
         self._token: jax.Array | None = None
-        self._is_useful = [device.platform for device in jax.devices()] == ["cpu"]
 
-    def wait(self, number: Scalar, leaf: jax.Array) -> Scalar:
+    def wait(self, number: jax.Array, leaf: jax.Array) -> jax.Array:
         """`number`, for the first loop over `leaf`."""
-        if self._token is None or not self._orders(leaf):
+        if self._token is None or not _can_order(leaf, _CACHED_SIZE):
             return number
         return jnp.where(self._token, number, 0)
 
     def finish(self, result: jax.Array) -> None:
-        if self._orders(result):
-            self._token = ~(result[(0,) * result.ndim].real > jnp.inf)
+        if _can_order(result, _CACHED_SIZE):
+            self._token = _done(result)
 
-    def _orders(self, leaf: jax.Array) -> bool:
-        is_large = leaf.size >= _CACHED_SIZE
-        return self._is_useful and is_large and jax.typeof(leaf).sharding.mesh.empty
+
+def _done(result: jax.Array) -> jax.Array:
+    """True, but XLA must read an entry of `result` to know it."""
+    return ~(result[(0,) * result.ndim].real > jnp.inf)
+
+
+def _can_order(leaf: jax.Array, least_size: int) -> bool:
+    """On one CPU device. Reading an entry of a sharded leaf would need communication."""
+    is_alone = [device.platform for device in jax.devices()] == ["cpu"]
+    return is_alone and leaf.size >= least_size and jax.typeof(leaf).sharding.mesh.empty
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -156,7 +156,8 @@ def check_state(state: Any, expected: type) -> None:
     if not isinstance(state, expected):
         raise ValueError(
             f"`state` is a {type(state).__name__}, not a {expected.__name__}. Use the state from"
-            " this optimizer's `init`, and restore a checkpoint with that as its target."
+            " this optimizer's `init`, and restore a checkpoint with that as its target, or pass"
+            " it through `upgrade`."
         )
 
 

@@ -29,14 +29,37 @@ def combine(*terms: tuple[Scalar, Tree]) -> Tree:
 
 
 def shifted(params: Tree, factor: jax.Array, direction: Tree) -> Tree:
-    """`params + factor * direction`, which may be stacked along leading axes, as replicas are."""
+    """`params + factor * direction`."""
 
     def shift(param: jax.Array, along: jax.Array) -> jax.Array:
         dtype = working_dtype(param.dtype, along.dtype)
-        aligned = factor.reshape(factor.shape + (1,) * (along.ndim - factor.ndim))
-        return param.astype(dtype) + aligned.astype(dtype) * along.astype(dtype)
+        return param.astype(dtype) + _leading(factor, along).astype(dtype) * along.astype(dtype)
 
     return jax.tree.map(shift, params, direction)
+
+
+def between(start: Tree, end: Tree, share: jax.Array) -> Tree:
+    """`share` of the way to `end`. It goes from the nearer end, so that rounding passes neither."""
+    is_past_half = share > 0.5
+    signed = jnp.where(is_past_half, share - 1, share)
+
+    def mix(a: jax.Array, b: jax.Array) -> jax.Array:
+        nearer: jax.Array = chosen(is_past_half, b, a)
+        return nearer + _leading(signed, a).astype(a.dtype) * (b.astype(a.dtype) - a)
+
+    return jax.tree.map(mix, start, end)
+
+
+def chosen(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    """One of two trees, in the dtypes of the second."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(_leading(condition, b), a.astype(b.dtype), b), if_true, if_false
+    )
+
+
+def _leading(numbers: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Lines up one number for each of several stacked states, as replicas are, with their leaf."""
+    return numbers.reshape(numbers.shape + (1,) * (leaf.ndim - numbers.ndim))
 
 
 def dot(a: Tree, b: Tree) -> jax.Array:

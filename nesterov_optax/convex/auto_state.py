@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from nesterov_optax._core.trees import Tree, copied, scalar_dtype, zeros
 from nesterov_optax.convex import method, safeguard
 from nesterov_optax.convex.safeguard import Safeguard
-from nesterov_optax.points import Request
+from nesterov_optax.points.states import Request, Tolerance, known_by
 from nesterov_optax.prox.base import HasProx
 
 
+@known_by("move_inertia")
 class AutoFistaState(NamedTuple):
     iterate: Tree
     anchor: Tree  # where the move to `params` began
@@ -28,6 +29,13 @@ class AutoFistaState(NamedTuple):
     move_inertia: jax.Array  # the length of the move's momentum term, over ‖d‖
     safeguard: Safeguard
     has_prox: HasProx | None
+
+    @property
+    def is_fresh(self) -> jax.Array:
+        return (self.step_size == 0) & (self.failures == 0)
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.NOTHING
 
     def layout(self) -> Tree:
         return self.iterate

@@ -8,16 +8,24 @@ import optax
 
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, number
 from nesterov_optax._core.trees import Scalar, Tree, scalar_dtype
-from nesterov_optax._core.vectors import combine, dot, normalized
+from nesterov_optax._core.vectors import chosen, combine, dot, normalized
 from nesterov_optax.convex import method
-from nesterov_optax.points import Request
+from nesterov_optax.points.states import Request, Tolerance, known_by
 from nesterov_optax.prox.base import HasProx, Prox
 
 
+@known_by("fista_sequence")
 class FistaState(NamedTuple):
     iterate: Tree
     fista_sequence: jax.Array  # t
     has_prox: HasProx | None
+
+    @property
+    def is_fresh(self) -> jax.Array:
+        return self.fista_sequence == 1
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.NOTHING
 
     def layout(self) -> Tree:
         return self.iterate
@@ -92,7 +100,7 @@ def _step(
     rate, restart, convexity = numbers
     t = state.fista_sequence
     x = proximal(combine((1, y), (-rate, gradient)), rate)
-    advance = optax.tree.sub(x, state.iterate)
+    advance = optax.tree.sub(x, chosen(state.is_fresh, y, state.iterate))
     uphill = restart & (dot(optax.tree.sub(y, x), normalized(advance)[0]) > 0)
     t = jnp.where(uphill, 1, t)
     next_t = method.next_in_sequence(t)

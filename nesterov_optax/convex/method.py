@@ -19,7 +19,8 @@ from nesterov_optax._core.trees import (
     float_arrays,
     widened,
 )
-from nesterov_optax.points import Request
+from nesterov_optax._core.vectors import chosen
+from nesterov_optax.points.states import Request
 from nesterov_optax.prox.base import HasProx, Prox, announce, checked
 
 
@@ -28,14 +29,13 @@ class ConvexState(Protocol):
     def iterate(self) -> Tree:
         """The prox's own output. Rebuilt from `params`, it could miss a zero or a bound."""
 
+    @property
+    def is_fresh(self) -> jax.Array:
+        """Whether it has taken no step. Weights may have been loaded since `init`."""
+
 
 def locate(state: ConvexState, params: Tree, request: Request) -> Tree:
-    if request.scale is not None and request.check:
-        raise ValueError(
-            "`reduce_on_plateau` rescales the updates of a convex method, which then loses its"
-            " iterate. Remove it, and lower `learning_rate` or use `auto_fista`."
-        )
-    return params if request.lookahead else copied(state.iterate)
+    return params if request.lookahead else chosen(state.is_fresh, params, state.iterate)
 
 
 def checked_rate(learning_rate: Any) -> Scalar:
@@ -96,7 +96,7 @@ def transformation(state_type: type, prox: Prox | None, rule: Rule) -> ConvexMet
         updates: Tree, state: Any, params: Tree = None, *, value: Any = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         check_state(state, state_type)
-        announce(prox, state.iterate)
+        announce(state.has_prox, prox, state.iterate)
         gradients = checked_gradients(updates, state.iterate)
         params = checked_params(params, gradients, "A convex method")
         point = optax.tree.cast_like(params, state.iterate)

@@ -8,12 +8,13 @@ import optax
 
 from nesterov_optax._core.hyperparameters import is_traced, whole_number
 from nesterov_optax._core.trees import Scalar, Tree, cast, copied, scalar_dtype, zeros
-from nesterov_optax._core.vectors import combine, dot, normalized
+from nesterov_optax._core.vectors import chosen, combine, dot, normalized
 from nesterov_optax.convex import method
-from nesterov_optax.points import Request
+from nesterov_optax.points.states import Request, Tolerance, known_by
 from nesterov_optax.prox.base import HasProx, Prox
 
 
+@known_by("pogm_sequence")
 class PogmState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     iterate: Tree
@@ -21,6 +22,13 @@ class PogmState(NamedTuple):
     subgradient: Tree  # (z − y)/ζ, a subgradient of h at y
     pogm_sequence: jax.Array  # t
     has_prox: HasProx | None
+
+    @property
+    def is_fresh(self) -> jax.Array:
+        return self.count == 0
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.NOTHING
 
     def layout(self) -> Tree:
         return self.iterate
@@ -82,7 +90,7 @@ def _step(
     s, beta, gamma = cast(rate, t.dtype), (t - 1) / next_t, t / next_t
 
     u = combine((1, y), (-s, gradient))
-    advance = optax.tree.sub(u, state.descended)
+    advance = optax.tree.sub(u, chosen(state.is_fresh, y, state.descended))
     z = combine((1, u), (beta, advance), (-gamma * s, gradient), (beta * s, state.subgradient))
     zeta = s * (1 + beta + gamma)
     next_y = proximal(z, zeta)

@@ -19,12 +19,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
 from nesterov_optax.demo.data import Dataset
 from nesterov_optax.demo.errors import UsageError
-from nesterov_optax.demo.training import Trainer
+from nesterov_optax.demo.training import Trainer, TrainState
 
 FORMAT = 1
 _IDENTITY, _IDENTITY_DRAFT = "run.json", "run.json.tmp"
@@ -109,7 +110,6 @@ class Checkpoints:
 
     def _restore(self) -> None:
         name = f"step_{self._latest}"
-        target = _tree(self._trainer.state, np.zeros(self._latest, np.float32))
         damaged = UsageError(
             f"--checkpoint: {self._folder} has a damaged {name}. It was left untouched. Put back a"
             " copy of it, or remove it to train from the start."
@@ -126,11 +126,14 @@ class Checkpoints:
                     stored = json.loads((copy / _CHECKSUMS).read_bytes())
                     if not stored.items() <= _checksums(copy).items():
                         raise damaged
+                # As it was saved, in any format, and on the host, whatever devices it came from.
+                shapes = self._checkpointer.metadata(copy).item_metadata.tree
+                target = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
                 restored = self._checkpointer.restore(copy, ocp.args.StandardRestore(target))
+                losses = restored.pop("losses").tolist()
+                self._trainer.resume(TrainState(**restored), losses)
             except Exception:  # orbax raises a bare Exception for a damaged array
                 raise damaged from None
-        self._trainer.losses = restored.pop("losses").tolist()
-        self._trainer.state = self._trainer.state._replace(**restored)
 
     def _refusal(self, cause: str) -> UsageError:
         return UsageError(

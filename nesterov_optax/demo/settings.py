@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import nesterov_optax as nag
@@ -124,7 +125,8 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformation:
             )
         case "averaged_adamw":
             window = None if settings.window is None else nag.schedules.window(settings.window)
-            method = nag.averaged_adamw(rate, momentum=momentum, decay=window, **decay)
+            # An array even at 0, since the compiled loop traces it and needs the same state.
+            method = nag.averaged_adamw(rate, momentum=jnp.array(momentum), decay=window, **decay)
         case unknown:
             raise ValueError(f"`optimizer` must be one of {list(OPTIMIZERS)}, got {unknown!r}.")
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), method)

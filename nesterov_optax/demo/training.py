@@ -57,6 +57,13 @@ class Trainer:
         self.losses: list[float] = []
         self.epoch = len(dataset.train.labels) // settings.batch_size  # in steps
 
+    def resume(self, saved: TrainState, losses: list[float]) -> None:
+        """Goes on from a state that any release saved, restored without a target."""
+        opt_state = nag.upgrade(saved.opt_state, make_optimizer(self.settings), saved.params)
+        replicated = NamedSharding(self._mesh, PartitionSpec())
+        self.state = jax.device_put(saved._replace(opt_state=opt_state), replicated)
+        self.losses = losses
+
     def run(self) -> Iterator[int]:
         """Trains to the end. It yields the steps taken as it goes, and at each epoch's end."""
         total, stride = self.settings.steps, MODELS[self.settings.model].steps_per_call

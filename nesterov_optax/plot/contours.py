@@ -22,7 +22,7 @@ from nesterov_optax.plot.canvas import (
     styles,
 )
 from nesterov_optax.plot.runs import as_rows, check_labelled, styled_run
-from nesterov_optax.points import lookahead_params
+from nesterov_optax.points.accessors import lookahead_params
 from nesterov_optax.training.momentum import heavy_ball
 
 

@@ -4,12 +4,10 @@ Operators are written with `where`, so that their derivatives are finite at zero
 that a NaN stays a NaN.
 """
 
-import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, dataclass_transform
 
 import jax
@@ -195,23 +193,17 @@ class HasProx(NamedTuple):
     """Marks a state whose method has a prox. It holds nothing."""
 
 
-_ANNOUNCED: ContextVar[dict[Any, Prox]] = ContextVar("announced")
+@jax.tree_util.register_static
+class Listener:
+    """Takes the place of a `HasProx`, to hear its method's operator. No wrapper drops a state."""
+
+    prox: Prox | None = None
+    places: Tree = None  # has the structure of the leaves that it acts on
 
 
-def announce(prox: Prox | None, point: Tree) -> None:
-    """Says that `prox` acts on the leaves of `point`. Wrappers would drop an extra argument."""
-    if prox is not None:
-        _ANNOUNCED.get({})[jax.tree.structure(point)] = prox
-
-
-@contextlib.contextmanager
-def announced() -> Iterator[dict[Any, Prox]]:
-    """The operators of the updates that are traced meanwhile, by the structure of their leaves."""
-    token = _ANNOUNCED.set({})
-    try:
-        yield _ANNOUNCED.get()
-    finally:
-        _ANNOUNCED.reset(token)
+def announce(marker: Any, prox: Prox | None, point: Tree) -> None:
+    if isinstance(marker, Listener):
+        marker.prox, marker.places = prox, jax.tree.map(lambda _: 0, point)
 
 
 def checked(prox: Any, name: str = "`prox`") -> Prox | None:

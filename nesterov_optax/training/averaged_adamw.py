@@ -13,20 +13,19 @@ from nesterov_optax._core.hyperparameters import (
     number,
     schedule,
 )
-from nesterov_optax._core.tracing import InTurn
+from nesterov_optax._core.tracing import InTurn, behind
 from nesterov_optax._core.trees import (
     Scalar,
     Tree,
     check_state,
-    checked_gradients,
-    checked_params,
     float_arrays,
     unzipped,
     widened,
     zeros,
 )
-from nesterov_optax._core.vectors import combine, root
-from nesterov_optax.training.averaging import AverageState, Averaging
+from nesterov_optax._core.vectors import between, combine, root
+from nesterov_optax.training.average_states import PointAverageState
+from nesterov_optax.training.averaging import Averaging, lagged
 from nesterov_optax.training.weight_decay import plus, weight_decay_rule
 
 
@@ -61,8 +60,8 @@ def averaged_adamw(
             the parameters to one. By default, all.
 
     Returns:
-        A transformation whose `update` needs `params`. Like AdamW's, its state holds two vectors.
-        They are at least float32.
+        A transformation whose `update` needs `params`. Its state holds three vectors of at least
+        float32: s, θ and, unless `momentum` is 0, a velocity.
 
     Examples:
         >>> opt = nag.averaged_adamw(0.1)
@@ -78,45 +77,50 @@ def averaged_adamw(
     b2, eps = number("b2", b2, MOMENTUM), number("eps", eps, NONNEGATIVE)
     decay_terms = weight_decay_rule(weight_decay, mask)
 
-    def init(params: Tree) -> AverageState:
+    def init(params: Tree) -> PointAverageState:
         params = float_arrays(params, "params")
         moments = jax.tree.map(lambda leaf: zeros(leaf.real, leaf.real.dtype), widened(params))
         return averaging.init(params, SecondMomentState(moments))
 
     def update(
-        updates: Tree, state: AverageState, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, AverageState]:
-        check_state(state, AverageState)
-        check_state(state.inner_state, SecondMomentState)
-        gradients = checked_gradients(updates, state.average_velocity)
-        params = checked_params(params, gradients, "`averaged_adamw`")
-        new, turn, dtype = averaging.counted(state), InTurn(), state.average_decay.dtype
-        rate = jnp.asarray(rate_at(state.average_count), dtype)
+        updates: Tree, state: PointAverageState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, PointAverageState]:
+        gradients, params, old = averaging.checked(updates, state, params, "`averaged_adamw`")
+        check_state(old.inner_state, SecondMomentState)
+        new, turn, dtype = averaging.counted(old), InTurn(), old.average_weight.dtype
+        rate = jnp.asarray(rate_at(old.average_count), dtype)
         filled = 1 - jnp.asarray(b2, dtype) ** new.average_count.astype(dtype)
+        lag = new.average_lag
 
-        def step(given: jax.Array, param: jax.Array, term: Any, old: Any, velocity: Any) -> Any:
-            gradient = given.astype(velocity.dtype)
+        def step(
+            given: jax.Array, param: jax.Array, term: Any, point: Any, moment: Any, velocity: Any
+        ) -> Any:
+            point = between(point, param, turn.wait(old.average_weight, point))
+            gradient = given.astype(point.dtype)
             squares = (gradient * jnp.conj(gradient)).real
-            moment = combine((turn.wait(b2, old), old), (1 - b2, squares))
+            moment = combine((behind(point, b2), moment), (1 - b2, squares))
 
             def move(size: jax.Array) -> Any:
                 divisor = (size + jnp.asarray(eps, size.dtype)).astype(gradient.dtype)
                 return combine((-rate, plus(gradient / divisor, term)))
 
-            # One root, written in two ways. XLA would store a shared one, which triples the time.
-            moves = (
-                move(combine((jax.lax.rsqrt(filled), root(moment)))),
-                move(root(combine((1 / filled, moment)))),
-            )
-            change, velocity = averaging.step(state, new, velocity, moves, param, given.dtype)
-            turn.finish(velocity)
-            return change, moment, velocity
+            change = move(combine((jax.lax.rsqrt(filled), root(moment))))
+            if lag and old.average_lag:
+                # The root again, in another way. XLA would store a shared one, at 3× the time.
+                moves = change, move(root(combine((1 / filled, moment))))
+                change, velocity = lagged(old.average_lag, lag, velocity, moves)
+            turn.finish(velocity if lag else moment)
+            return change.astype(given.dtype), point, moment, velocity
 
-        terms = decay_terms(gradients, params, state.average_count)
-        vectors = state.inner_state.second_moment, state.average_velocity
-        triples = jax.tree.map(step, gradients, params, terms, *vectors)
-        updates, moments, velocity = unzipped(triples, gradients, 3)
-        inner_state = SecondMomentState(moments)
-        return updates, new._replace(average_velocity=velocity, inner_state=inner_state)
+        terms = decay_terms(gradients, params, old.average_count)
+        velocity = lag.average_velocity if lag else jax.tree.map(lambda _: None, gradients)
+        vectors = old.average_point, old.inner_state.second_moment, velocity
+        stepped = jax.tree.map(step, gradients, params, terms, *vectors)
+        updates, point, moments, velocity = unzipped(stepped, gradients, 4)
+        return updates, new._replace(
+            average_point=point,
+            average_lag=lag and lag._replace(average_velocity=velocity),
+            inner_state=SecondMomentState(moments),
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)

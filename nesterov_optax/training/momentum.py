@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,59 +32,13 @@ from nesterov_optax._core.trees import (
 from nesterov_optax.prox.base import Prox, checked
 from nesterov_optax.training import momentum_states as states
 from nesterov_optax.training.accumulators import velocity_at_rest
+from nesterov_optax.training.momentum_rules import HEAVY_BALL, NESTEROV, Rule, Step
 from nesterov_optax.training.proximal import StepSizes, UnitState, with_prox
 from nesterov_optax.training.weight_decay import plus, weight_decay_rule
 
 Convention: TypeAlias = Literal["gradient", "displacement"]
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
-
-
-class _Step(NamedTuple):
-    """The hyperparameters of step k."""
-
-    rate: Scalar
-    momentum: Scalar
-    next_momentum: Scalar
-
-
-class _Rule(NamedTuple):
-    """One method in one convention: `g` is the gradient and `v` the velocity."""
-
-    state: type[states.MomentumState]
-    velocity: Callable[[_Step, jax.Array, jax.Array], jax.Array]
-    update: Callable[[_Step, jax.Array, jax.Array], jax.Array]  # from the new velocity
-    factor: Callable[[_Step, Callable[[], Scalar]], Scalar]  # of the new velocity in y − θ
-    holds_lookahead: bool = False  # whether `params` is y
-
-
-_HEAVY_BALL = {
-    "gradient": _Rule(
-        states.HeavyBallGradientState,
-        velocity=lambda step, g, v: step.momentum * v + g,
-        update=lambda step, g, v: -step.rate * v,
-        factor=lambda step, next_rate: -next_rate() * step.next_momentum,
-    ),
-    "displacement": _Rule(
-        states.HeavyBallDisplacementState,
-        velocity=lambda step, g, v: step.momentum * v - step.rate * g,
-        update=lambda step, g, v: v,
-        factor=lambda step, next_rate: step.next_momentum,
-    ),
-}
-_NESTEROV = {
-    "gradient": _HEAVY_BALL["gradient"]._replace(
-        state=states.NesterovGradientState,
-        update=lambda step, g, v: -step.rate * (g + step.next_momentum * v),
-        factor=lambda step, next_rate: -step.rate * step.next_momentum,
-        holds_lookahead=True,
-    ),
-    "displacement": _HEAVY_BALL["displacement"]._replace(
-        state=states.NesterovDisplacementState,
-        update=lambda step, g, v: -step.rate * g + step.next_momentum * v,
-        holds_lookahead=True,
-    ),
-}
 
 
 def _refuse_momentum(factory: Callable[_Arguments, _Returned]) -> Callable[_Arguments, _Returned]:
@@ -185,7 +139,7 @@ def heavy_ball(
         >>> print(f"{params:.2f}")
         0.72
     """
-    rule, decay_terms = _rule(_HEAVY_BALL, convention), weight_decay_rule(weight_decay, mask)
+    rule, decay_terms = _rule(HEAVY_BALL, convention), weight_decay_rule(weight_decay, mask)
     return _method(rule, learning_rate, momentum, decay_terms, decoupled, accumulator_dtype, prox)
 
 
@@ -235,18 +189,18 @@ def nesterov(
         Sutskever, Martens, Dahl and Hinton, On the importance of initialization and momentum in
         deep learning, 2013.
     """
-    rule, decay_terms = _rule(_NESTEROV, convention), weight_decay_rule(weight_decay, mask)
+    rule, decay_terms = _rule(NESTEROV, convention), weight_decay_rule(weight_decay, mask)
     return _method(rule, learning_rate, momentum, decay_terms, decoupled, accumulator_dtype, prox)
 
 
-def _rule(rules: dict[str, _Rule], convention: Convention) -> _Rule:
+def _rule(rules: dict[str, Rule], convention: Convention) -> Rule:
     if convention not in rules:
         raise ValueError(f'`convention` must be "gradient" or "displacement", got {convention!r}.')
     return rules[convention]
 
 
 def _method(
-    rule: _Rule,
+    rule: Rule,
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule,
     decay_terms: Callable[[Tree, Tree, jax.Array], Tree],
@@ -269,8 +223,8 @@ def _method(
         count, velocity, factor = state
         gradients = checked_gradients(updates, velocity)
         next_count = optax.safe_increment(count)
-        step = _Step(rate_at(count), momentum_at(count), momentum_at(next_count))
-        step_in = functools.cache(lambda dtype: _Step(*(cast(value, dtype) for value in step)))
+        step = Step(rate_at(count), momentum_at(count), momentum_at(next_count))
+        step_in = functools.cache(lambda dtype: Step(*(cast(value, dtype) for value in step)))
 
         def advance(gradient: jax.Array, term: jax.Array | None, old: jax.Array) -> tuple[Any, Any]:
             gathered = gradient if decoupled else plus(gradient, term)
@@ -294,20 +248,20 @@ def _method(
     return with_prox(plain, prox, _step_sizes(rule, rate_at, momentum_at), rule.holds_lookahead)
 
 
-def _step_sizes(rule: _Rule, rate_at: Schedule, momentum_at: Schedule) -> StepSizes:
+def _step_sizes(rule: Rule, rate_at: Schedule, momentum_at: Schedule) -> StepSizes:
     """Under a schedule the velocity holds past rates, so η/(1 − β) itself would lose zeros."""
 
     def start(dtype: DType) -> UnitState:
         first, one = jnp.zeros((), jnp.int32), jnp.ones((), dtype)
         rate, momentum = cast(rate_at(first), dtype), cast(momentum_at(first), dtype)
-        step = _Step(rate, momentum, momentum)
+        step = Step(rate, momentum, momentum)
         steady = rule.velocity(step, one, 0 * one) / (1 - momentum)
         return UnitState(steady, rule.factor(step, lambda: rate) * steady)
 
     def advance(count: jax.Array, unit: UnitState) -> tuple[Scalar, UnitState]:
         next_count, one = optax.safe_increment(count), jnp.ones_like(unit.unit_velocity)
         numbers = rate_at(count), momentum_at(count), momentum_at(next_count)
-        step = _Step(*(cast(number, one.dtype) for number in numbers))
+        step = Step(*(cast(number, one.dtype) for number in numbers))
         velocity = rule.velocity(step, one, unit.unit_velocity)
         term = rule.factor(step, lambda: cast(rate_at(next_count), one.dtype)) * velocity
         moved = (

@@ -10,7 +10,7 @@ import jax
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax._core.vectors import shifted
-from nesterov_optax.points import Request
+from nesterov_optax.points.states import Request, Tolerance, known_by
 
 
 def _shift(params: Tree, factor: jax.Array, velocity: Tree, request: Request) -> Tree:
@@ -29,10 +29,14 @@ def _locate_from_lookahead(state: "MomentumState", params: Tree, request: Reques
     return params if request.lookahead else _shift(params, -factor, velocity, request)
 
 
+@known_by("sgd_count")
 class SGDState(NamedTuple):
     """The state of `sgd`, whose two points are both `params`."""
 
     sgd_count: jax.Array
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.SCALING
 
     def layout(self) -> None:
         return None
@@ -41,6 +45,7 @@ class SGDState(NamedTuple):
         return params
 
 
+@known_by("heavy_ball_gradient_factor")
 class HeavyBallGradientState(NamedTuple):
     """The factor is −ηβ of the coming step."""
 
@@ -48,6 +53,9 @@ class HeavyBallGradientState(NamedTuple):
     velocity: Tree
     heavy_ball_gradient_factor: jax.Array
 
+    def tolerance(self) -> Tolerance:
+        return Tolerance.SCALING
+
     def layout(self) -> Tree:
         return self.velocity
 
@@ -55,6 +63,7 @@ class HeavyBallGradientState(NamedTuple):
         return _locate_from_iterate(self, params, request)
 
 
+@known_by("heavy_ball_displacement_factor")
 class HeavyBallDisplacementState(NamedTuple):
     """The factor is β of the coming step."""
 
@@ -62,6 +71,9 @@ class HeavyBallDisplacementState(NamedTuple):
     velocity: Tree
     heavy_ball_displacement_factor: jax.Array
 
+    def tolerance(self) -> Tolerance:
+        return Tolerance.SCALING
+
     def layout(self) -> Tree:
         return self.velocity
 
@@ -69,12 +81,16 @@ class HeavyBallDisplacementState(NamedTuple):
         return _locate_from_iterate(self, params, request)
 
 
+@known_by("nesterov_gradient_factor")
 class NesterovGradientState(NamedTuple):
     """The factor is −η of the last step times β of the coming one."""
 
     count: jax.Array  # type: ignore[assignment]
     velocity: Tree
     nesterov_gradient_factor: jax.Array
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.SCALING
 
     def layout(self) -> Tree:
         return self.velocity
@@ -83,12 +99,16 @@ class NesterovGradientState(NamedTuple):
         return _locate_from_lookahead(self, params, request)
 
 
+@known_by("nesterov_displacement_factor")
 class NesterovDisplacementState(NamedTuple):
     """The factor is β of the coming step."""
 
     count: jax.Array  # type: ignore[assignment]
     velocity: Tree
     nesterov_displacement_factor: jax.Array
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.SCALING
 
     def layout(self) -> Tree:
         return self.velocity

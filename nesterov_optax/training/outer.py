@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from nesterov_optax import points
 from nesterov_optax._core.hyperparameters import (
     MOMENTUM,
     NONNEGATIVE,
@@ -21,23 +20,27 @@ from nesterov_optax._core.hyperparameters import (
 )
 from nesterov_optax._core.tracing import after, run_if
 from nesterov_optax._core.trees import (
-    Scalar,
     Tree,
+    cast,
     check_state,
     checked_gradients,
     checked_params,
     copied,
     float_arrays,
-    holds,
-    scalar_dtype,
     widened,
 )
 from nesterov_optax._core.vectors import combine
+from nesterov_optax.points.accessors import locate
+from nesterov_optax.points.owners import owners_in
+from nesterov_optax.points.states import Request, Tolerance, known_by
 from nesterov_optax.training import replicas, wrapping
 from nesterov_optax.training.accumulators import velocity_at_rest
-from nesterov_optax.training.averaging import AverageState, displaced
+from nesterov_optax.training.momentum_rules import NESTEROV, Step
+
+_RULE = NESTEROV["gradient"]
 
 
+@known_by("outer_anchor")
 class AccelerateState(NamedTuple):
     outer_count: jax.Array
     steps_into_period: jax.Array
@@ -45,16 +48,16 @@ class AccelerateState(NamedTuple):
     outer_velocity: Tree
     inner_state: Any
 
+    def tolerance(self) -> Tolerance:
+        owners = owners_in(self.inner_state, check=False)
+        is_averaged = owners and not any(owner.counts_on_its_updates for owner in owners)
+        return Tolerance.ANYTHING if is_averaged else Tolerance.NOTHING
+
     def layout(self) -> Tree:
         return self.outer_anchor
 
-    def locate(self, params: Tree, request: points.Request) -> Tree:
-        if request.scale is not None and request.check:
-            raise ValueError(
-                "`reduce_on_plateau` after `accelerate` rescales the jump to its anchor. Chain it"
-                " inside `inner` instead."
-            )
-        return points.locate(self.inner_state, params, request._replace(scale=None))
+    def locate(self, params: Tree, request: Request) -> Tree:
+        return locate(self.inner_state, params, request)
 
 
 def accelerate(
@@ -83,7 +86,7 @@ def accelerate(
         learning_rate: η, a number or a schedule over outer steps.
         momentum: μ in [0, 1), a number or a schedule over outer steps.
         axis_name: A mapped axis over which d is averaged, the only communication. This is DiLoCo.
-            The replicas must start from equal parameters.
+            Replicas that start apart have their mean for the first anchor.
         accumulator_dtype: The dtype of b. By default the parameters', and at least float32.
         skip_nonfinite: With `axis_name`, a replica whose gradient is not finite skips its inner
             step, and still counts it toward the period. An `optax.apply_if_finite` in `inner` takes
@@ -137,7 +140,7 @@ def accelerate(
         is_taken = missed = None
         if axis_name is not None:
             replicas.refuse_outer_skipping(axis_name)
-            if skip_nonfinite and replicas.may_skip(inner_state):
+            if skip_nonfinite and not replicas.skips_by_itself(inner_state):
                 is_taken = replicas.is_finite(gradients, axis_name)
             if lockstep or not replicas.are_separate(axis_name):
                 count, steps, (anchor, old) = replicas.caught_up(
@@ -160,15 +163,15 @@ def accelerate(
                 drift = jax.tree.map(lambda leaf: jnp.where(missed, 0, leaf), drift)
             return drift if axis_name is None else jax.lax.pmean(drift, axis_name)
 
-        numbers = rate_at(count), momentum_at(count), momentum_at(next_count)
+        if axis_name is not None:
+            anchor = replicas.agreed(ends & (count == 0), anchor, axis_name)
+        numbers = Step(rate_at(count), momentum_at(count), momentum_at(next_count))
         anchor, velocity, gathered = _outer_step(ends, anchor, old, drift_from, numbers)
         step, stepped_state = inner_step(after(gathered, gradients))
 
         jumps = ends if missed is None else ends | missed
         jump = optax.tree.sub(anchor, widen(here))
         stepped_state = wrapping.without_cached_values(jumps, stepped_state)
-        if holds(stepped_state, AverageState):
-            stepped_state = displaced(stepped_state, jumps, optax.tree.sub(jump, widen(step)))
         jump, step = (optax.tree.cast_like(tree, gradients) for tree in (jump, step))
         return optax.tree.where(jumps, jump, step), AccelerateState(
             outer_count=jnp.where(ends, next_count, count),
@@ -186,22 +189,35 @@ def _outer_step(
     anchor: Tree,
     old: Tree,
     drift_from: Callable[[Tree], Tree],
-    numbers: tuple[Scalar, Scalar, Scalar],
+    numbers: Step,
 ) -> tuple[Tree, Tree, jax.Array]:
     """The anchor and the velocity, which change if the period `ends`, and a token for `after`.
 
-    Since d = b⁺ − μb, the step is a ← (a + ημb) − η(1 + μ)b⁺. In that order each stage overwrites
-    one vector, and XLA needs no temporary for d.
+    The rule is linear, and d is b⁺ less what b⁺ would be without it. So the anchor takes b's part
+    of the update, then b becomes b⁺, and the anchor takes the rest. In that order each stage
+    overwrites one vector, and XLA needs no temporary for d.
     """
-    rate, decay, next_decay = (jnp.asarray(number, scalar_dtype(anchor)) for number in numbers)
-    widen = functools.partial(optax.tree.cast_like, other_tree=anchor)
-    advanced, _ = run_if(ends, lambda a: combine((1, a), (rate * decay, widen(old))), anchor)
+
+    def step_for(leaf: jax.Array) -> Step:
+        return Step(*(cast(number, leaf.dtype) for number in numbers))
+
+    def of_old(a: jax.Array, b: jax.Array) -> jax.Array:
+        step, nothing = step_for(a), jnp.zeros((), a.dtype)
+        return _RULE.update(step, -_RULE.velocity(step, nothing, b.astype(a.dtype)), nothing)
+
+    def of_new(a: jax.Array, b: jax.Array) -> jax.Array:
+        return _RULE.update(step_for(a), b.astype(a.dtype), b.astype(a.dtype))
+
+    def moved(point: Tree, part: Callable[..., jax.Array], velocity: Tree, sign: int = 1) -> Tree:
+        return combine((1, point), (sign, jax.tree.map(part, point, velocity)))
 
     def gather(stored: Tree) -> Tree:
-        drift = drift_from(combine((1, advanced), (-rate * decay, widen(stored))))
-        return optax.tree.cast_like(combine((decay, widen(stored)), (1, drift)), stored)
+        def of_leaf(d: jax.Array, b: jax.Array) -> jax.Array:
+            return _RULE.velocity(step_for(d), d, b.astype(d.dtype)).astype(b.dtype)
 
+        return jax.tree.map(of_leaf, drift_from(moved(advanced, of_old, stored, -1)), stored)
+
+    advanced, _ = run_if(ends, lambda a: moved(a, of_old, old), anchor)
     velocity, gathered = run_if(ends, gather, old)
-    back = -rate * (1 + next_decay)
-    anchor, _ = run_if(ends, lambda a: combine((1, a), (back, widen(velocity))), advanced)
+    anchor, _ = run_if(ends, lambda a: moved(a, of_new, velocity), advanced)
     return anchor, velocity, gathered

@@ -28,8 +28,8 @@ from nesterov_optax._core.trees import (
     scalar_dtype,
     widened,
 )
-from nesterov_optax._core.vectors import combine
-from nesterov_optax.points import Request
+from nesterov_optax._core.vectors import chosen, combine
+from nesterov_optax.points.states import Request, Tolerance, known_by
 from nesterov_optax.prox.base import HasProx, Prox, announce
 
 
@@ -40,6 +40,7 @@ class UnitState(NamedTuple):
     unit_term: jax.Array  # y − θ
 
 
+@known_by("prox_iterate")
 class ProximalState(NamedTuple):
     """Both points are the prox's own outputs. Rebuilt from `params`, they could miss a bound."""
 
@@ -49,17 +50,17 @@ class ProximalState(NamedTuple):
     plain_state: Any
     has_prox: HasProx
 
+    def tolerance(self) -> Tolerance:
+        return Tolerance.NOTHING
+
     def layout(self) -> Tree:
         return self.prox_iterate
 
     def locate(self, params: Tree, request: Request) -> Tree:
-        if request.scale is not None and request.check:
-            raise ValueError(
-                "`reduce_on_plateau` rescales the updates of a method with a `prox`, which then"
-                " misses its zeros and bounds. Put the scale into `learning_rate`."
-            )
         is_apart = request.lookahead and self.prox_unit is not None
-        return copied(self.prox_lookahead if is_apart else self.prox_iterate)
+        # Before the first step, weights may have been loaded since `init`.
+        is_fresh = self.plain_state[0] == 0
+        return chosen(is_fresh, params, self.prox_lookahead if is_apart else self.prox_iterate)
 
 
 class StepSizes(NamedTuple):
@@ -92,7 +93,7 @@ def with_prox(
         updates: Tree, state: ProximalState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ProximalState]:
         check_state(state, ProximalState)
-        announce(prox, state.prox_iterate)
+        announce(state.has_prox, prox, state.prox_iterate)
         gradients = checked_gradients(updates, state.prox_iterate)
         params = checked_params(params, gradients, "A method with a `prox`")
         here, wide = (optax.tree.cast_like(x, state.prox_iterate) for x in (params, gradients))

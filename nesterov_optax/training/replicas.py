@@ -3,6 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import jax
@@ -54,24 +55,23 @@ def are_separate(axis_name: Hashable) -> bool:
     return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in _names(axis_name))
 
 
-def _wrappers() -> dict[str, dict[str, Any]]:
-    """The local variables of our callers, by name. Only the call stack shows what wraps us."""
+def _caller(update: Any) -> FrameType | None:
+    """The frame of a wrapper's `update`, if that has called us. It can only cause a refusal."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    wanted = ("apply_if_finite.<locals>.update", "MultiSteps.update")
-    found = (frame for frame in frames if frame.f_code.co_qualname in wanted)
-    return {frame.f_code.co_qualname.partition(".")[0]: frame.f_locals for frame in found}
+    return next((frame for frame in frames if frame.f_code is update.__code__), None)
 
 
 def refuse_outer_skipping(axis_name: Hashable) -> None:
-    wrappers = _wrappers()
-    if "apply_if_finite" in wrappers and are_separate(axis_name):
+    """Such a wrapper leaves no trace in our arguments, and would make the run hang or slip."""
+    if _caller(optax.apply_if_finite(optax.identity(), 0).update) and are_separate(axis_name):
         raise ValueError(
             "`optax.apply_if_finite` is around an `accelerate` with `axis_name`, so a replica that"
             " skips a step would leave the others waiting at the period's end. Remove it, since"
             " `accelerate` skips such steps itself, or move it inside:"
             " `accelerate(optax.apply_if_finite(inner, n), ...)`."
         )
-    if "MultiSteps" in wrappers and jax.tree.leaves(wrappers["MultiSteps"]["state"].skip_state):
+    accumulating = _caller(optax.MultiSteps.update)
+    if accumulating and jax.tree.leaves(accumulating.f_locals["state"].skip_state):
         raise ValueError(
             "An `optax.MultiSteps` that skips steps is around an `accelerate` with `axis_name`, so"
             " the replicas' periods would slip. Move it inside, and multiply `period` by its k:"
@@ -79,12 +79,11 @@ def refuse_outer_skipping(axis_name: Hashable) -> None:
         )
 
 
-def may_skip(inner_state: Any) -> bool:
-    """Not if `inner` does so for all leaves, nor under `MultiSteps`, which keeps a NaN for ever."""
+def skips_by_itself(inner_state: Any) -> bool:
+    """Whether an `apply_if_finite` guards all the leaves."""
     stops = optax.ApplyIfFiniteState, optax.PartitionState, optax.MaskedState
     nodes = jax.tree.leaves(inner_state, is_leaf=lambda node: isinstance(node, stops))
-    is_guarded = any(isinstance(node, optax.ApplyIfFiniteState) for node in nodes)
-    return not is_guarded and "MultiSteps" not in _wrappers()
+    return any(isinstance(node, optax.ApplyIfFiniteState) for node in nodes)
 
 
 def is_finite(gradients: Tree, axis_name: Hashable) -> jax.Array:
@@ -94,6 +93,15 @@ def is_finite(gradients: Tree, axis_name: Hashable) -> jax.Array:
     manual = jax.sharding.get_abstract_mesh().manual_axes
     within = tuple(name for name in manual if name not in _names(axis_name))
     return jax.lax.pmin(finite.astype(jnp.int32), within) > 0 if within else finite
+
+
+def agreed(meet: jax.Array, tree: Tree, axis_name: Hashable) -> Tree:
+    """The replicas' mean if they `meet`, and otherwise `tree`, with no communication."""
+
+    def mean(own: jax.Array) -> jax.Array:
+        return jnp.where(meet, jax.lax.pmean(own, axis_name), own)  # which keeps its type
+
+    return run_if(meet, functools.partial(jax.tree.map, mean), tree)[0]
 
 
 def caught_up(

@@ -1,6 +1,8 @@
 """What `average` and `accelerate` must know about the optimizer inside them."""
 
-import inspect
+import functools
+import gc
+import types
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ import optax
 
 from nesterov_optax._core.trees import holds
 from nesterov_optax.prox.base import HasProx
+
+_HOLDERS = tuple, list, dict, types.CellType, types.MethodType, functools.partial, optax.MultiSteps
 
 
 def refuse_prox(inner_state: Any, by: str) -> None:
@@ -20,7 +24,8 @@ def refuse_prox(inner_state: Any, by: str) -> None:
 
 
 def refuse_bounds(inner: optax.GradientTransformation, by: str, advice: str) -> None:
-    """`keep_params_nonnegative` has no state, so it is found among the functions of `inner`."""
+    """`keep_params_nonnegative` has no state, so its code is sought among what `inner` holds."""
+    bound = optax.keep_params_nonnegative().update.__code__
     pending: list[Any] = [inner.update]
     seen = set()
     while pending:
@@ -28,14 +33,14 @@ def refuse_bounds(inner: optax.GradientTransformation, by: str, advice: str) -> 
         if id(node) in seen:
             continue
         seen.add(id(node))
-        if isinstance(node, tuple | list | dict):
-            pending += node.values() if isinstance(node, dict) else node
-        elif inspect.isfunction(node) and node.__module__.startswith("optax."):
-            if node.__qualname__.startswith("keep_params_nonnegative."):
+        if isinstance(node, _HOLDERS):
+            pending += gc.get_referents(node)
+        elif isinstance(node, types.FunctionType):
+            if node.__code__ is bound:
                 raise ValueError(
                     f"`inner` has `keep_params_nonnegative`, whose bound {by} would cross. {advice}"
                 )
-            pending += inspect.getclosurevars(node).nonlocals.values()
+            pending += node.__closure__ or ()
 
 
 def without_cached_values(jumped: jax.Array, inner_state: Any) -> Any:

@@ -88,6 +88,16 @@ def test_a_stored_run_resumes_on_eight_devices(command, stored):
     assert sorted(path.name for path in stored.iterdir()) == ["run.json", "step_20", "step_5"]
 
 
+def test_an_average_of_format_2_is_upgraded(command, tmp_path):
+    flags = ["train", "--optimizer", "averaged_adamw", "--hidden", 4, "--steps", 20, "--json"]
+    flags += ["--batch-size", 120]
+    stored = shutil.copytree(ROOT / "tests" / "stored" / "train_averaged", tmp_path / "run")
+    status, resumed, progress = command(*flags, "--checkpoint", stored)
+    assert (status, " 0/20 " in progress) == (0, False)
+    expected = json.loads(command(*flags)[1])["test_loss"]
+    assert json.loads(resumed)["test_loss"] == pytest.approx(expected, 1e-5)
+
+
 def test_a_run_that_saved_nothing_leaves_its_folder_free(command, tmp_path):
     flags = ["train", "--steps", 5, "--checkpoint", tmp_path]
     assert command(*flags, "--learning-rate", 1e30)[0] == 1

@@ -104,19 +104,21 @@ def test_averaged_adamw_is_the_average_of_adamw_without_its_first_moment(dtype):
     chex.assert_trees_all_close(*(nag.eval_params(s, y) for y, s in (found, expected)), atol=1e-5)
 
 
-def test_averaged_adamw_has_adamws_memory(as_for_users):
-    params = [jnp.ones(2**14) for _ in range(4)]
-
-    def sizes(optimizer):
-        def step(params, state, gradients):
-            updates, state = optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state
-
-        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, optimizer.init(params), params)
-        memory = lowered.compile().memory_analysis()
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes
-
-    assert sizes(nag.averaged_adamw(0.1)) < sizes(optax.adamw(0.1)) + 1000
+def test_a_step_on_one_cpu_holds_its_vectors_and_no_temporary():
+    script = """
+import jax, jax.numpy as jnp, optax, nesterov_optax as nag
+params = [jnp.ones(2**14) for _ in range(4)]
+fused = [nag.averaged_adamw(0.1, momentum=momentum) for momentum in (0.8, 0)]
+for optimizer in (*fused, nag.average(optax.adamw(0.1))):
+    def step(params, state, gradients):
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, optimizer.init(params), params)
+    memory = lowered.compile().memory_analysis()
+    print(round((memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**18 - 2, 1))
+"""
+    finished = python("-c", script)
+    assert finished.stdout.split() == ["3.0", "2.0", "3.0"], finished.stderr
 
 
 def test_large_leaves_on_one_cpu_move_as_small_ones_do():
@@ -154,11 +156,103 @@ def test_the_default_window_is_a_tenth_of_the_run():
         assert_allclose(y - nag.eval_params(state, y), (steps - 1) / 10, rtol=1e-4)
 
 
-def test_it_needs_no_params_and_follows_weights_loaded_after_init():
-    optimizer = nag.average(optax.sgd(1.0), decay=0.5)
-    updates, state = optimizer.update(-2.0, optimizer.init(0.0))
-    assert nag.eval_params(state, 10.0 + updates) == 11
-    assert nag.lookahead_params(state, 12.0) == 12
+def meddled(optimizer, meddle, start, gradients):
+    """`params` as the loop left them after each step, and θ."""
+
+    def step(carry, inputs):
+        (params, state), (count, gradient) = carry, inputs
+        updates, state = optimizer.update(gradient, state, params)
+        params = meddle(count, optax.apply_updates(params, updates))
+        wide = params.astype("float32")  # or θ would be rounded
+        return (params, state), (wide, nag.eval_params(state, wide))
+
+    inputs = jnp.arange(len(gradients)), jnp.asarray(gradients, start.dtype)
+    return map(np.float64, jax.lax.scan(step, (start, optimizer.init(start)), inputs)[1])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_whatever_the_loop_does_it_is_the_average_of_params_and_stays_in_their_box(seed, optimized):
+    rng = np.random.default_rng(seed)
+    dtype, decay = ["float32", "bfloat16", "float16"][seed % 3], rng.uniform(0.2, 0.99)
+    gradients, resets = rng.normal(size=(2, 200, 30)) + rng.normal(size=30)
+    choices, (low, high) = rng.integers(8, size=(200, 30)), np.sort(rng.normal(size=2))
+
+    def meddle(count, params):
+        choice, reset = jnp.asarray(choices)[count], jnp.asarray(resets, dtype)[count]
+        changed = jnp.select([choice == 0, choice == 1, choice == 2], [0, reset, -params], params)
+        return jnp.clip(changed, low, high).astype(dtype)
+
+    start = jnp.full(30, low, dtype)
+    seen, iterates = meddled(
+        nag.average(optax.adam(0.3, eps=1e-3), decay=decay), meddle, start, gradients
+    )
+    by_hand = np.float64(start)
+    for params, iterate in zip(seen, iterates, strict=True):
+        by_hand = decay * by_hand + (1 - decay) * params
+        assert_allclose(iterate, by_hand, atol=1e-6)
+    momentum = rng.uniform(0, 0.99)
+    for optimizer in (
+        nag.average(optax.sgd(1.0), momentum=momentum, decay=decay),
+        nag.averaged_adamw(1.0, momentum=momentum),
+    ):
+        seen, iterates = meddled(optimizer, meddle, start, gradients)
+        assert seen.min() <= iterates.min() <= iterates.max() <= seen.max()
+
+
+@pytest.mark.parametrize("optimizer", [nag.average(optax.sgd(0.01)), nag.averaged_adamw(0.01)])
+def test_pushed_against_a_clip_it_ends_on_the_bound(optimizer):
+    _, iterates = meddled(optimizer, lambda _, x: x.clip(0, 1), jnp.full((), 0.5), np.ones(10_000))
+    assert 0 <= iterates[-1] < 1e-12
+
+
+def test_a_long_run_in_bfloat16_keeps_the_average_of_its_weights(as_for_users):
+    steps, rng = 300_000, np.random.default_rng(0)
+    start, gradients = jnp.full(8, 0.7, "bfloat16"), rng.normal(size=(steps, 8))
+    optimizer = nag.average(optax.sgd(0.01))
+    seen, iterates = meddled(optimizer, lambda _, x: x.clip(0.5, 1), start, gradients)
+    weights = np.prod(np.arange(steps) + np.arange(1.0, 9)[:, None], axis=0)  # of k/(k + 9)
+    assert_allclose(iterates[-1], weights @ seen / weights.sum(), atol=2e-5)
+
+
+def test_the_momentum_forgets_a_reset_of_the_weights():
+    """It takes a reset for no progress of its own, so the updates are those without the reset."""
+    optimizer, start = nag.averaged_adamw(0.1, weight_decay=0), jnp.zeros(3)
+    gradients = np.random.default_rng(0).normal(size=(20, 3))
+    plain, _ = meddled(optimizer, lambda _, x: x, start, gradients)
+    reset, _ = meddled(optimizer, lambda k, x: jnp.where(k == 9, 5, x), start, gradients)
+    assert_allclose(reset[9:] - 5, plain[9:] - plain[9], atol=1e-5)
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+@pytest.mark.parametrize(("before", "after"), [(0.8, 0), (0, 0.8)])
+def test_a_run_resumed_with_another_momentum_is_continuous_at_zero(before, after, is_upgraded):
+    def final(least):
+        first, second = (nag.average(optax.sgd(0.1), momentum=x or least) for x in (before, after))
+        params, state = run(first, jnp.asarray(START), 6, loss)[-1]
+        state = nag.upgrade(state, second, params) if is_upgraded else state
+        for _ in range(3):
+            params, state = stepper(second, loss)(params, state)
+        return params, nag.eval_params(state, params)
+
+    assert_allclose(final(0), final(1e-9), atol=1e-5)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.8])
+@pytest.mark.parametrize(
+    "follower",
+    [
+        optax.scale(0.5),
+        optax.keep_params_nonnegative(),
+        optax.contrib.reduce_on_plateau(patience=1),
+    ],
+)
+def test_anything_may_follow_it(follower, momentum):
+    ours = nag.average(optax.sgd(0.5), momentum=momentum, decay=0.9)
+    for optimizer in (ours, nag.accelerate(ours, period=3)):
+        theta, weight = START, 0.1 / (1 - momentum * 0.9)
+        for y, state in run(optax.chain(optimizer, follower), jnp.asarray(START), 6, loss, value=1):
+            theta = theta + weight * (y - theta)
+            assert_allclose(nag.eval_params(state, y), theta, atol=1e-6)
 
 
 def test_an_injected_momentum_may_change(x64):
@@ -184,7 +278,7 @@ def test_stacked_states_answer_lane_by_lane():
 def test_bad_input():
     with pytest.raises(ValueError, match="`inner` has a `prox`"):
         nag.average(nag.sgd(0.1, prox=nag.prox.l1(1))).init(1.0)
-    with pytest.raises(ValueError, match="Leave `momentum` at 0"):
+    with pytest.raises(ValueError, match="Chain it after `average`"):
         nag.average(INNER["bounded"], momentum=0.5)
     with pytest.raises(TypeError, match="`inner` must be an optimizer"):
         nag.average(optax.adam)
@@ -192,9 +286,8 @@ def test_bad_input():
         nag.schedules.window(0.9)
     with pytest.raises(ValueError, match="not a SecondMomentState"):
         stepper(nag.averaged_adamw(0.1))(1.0, nag.average(optax.sgd(0.1)).init(1.0))
-    plateau = optax.chain(nag.averaged_adamw(0.1), optax.contrib.reduce_on_plateau())
-    with pytest.raises(ValueError, match="inside the `inner`"):
-        nag.eval_params(plateau.init(1.0), 1.0)
+    with pytest.raises(ValueError, match="`average` needs `params`"):
+        nag.average(optax.sgd(0.1)).update(1.0, nag.average(optax.sgd(0.1)).init(1.0))
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.8])

@@ -135,7 +135,8 @@ def test_bad_input():
 def test_a_bound_is_refused_inside_and_kept_outside(eps):
     bound = optax.keep_params_nonnegative()
     bounded = optax.chain(optax.sgd(0.1), bound)
-    for inner in (bounded, optax.masked(bounded, True), optax.partition({0: bounded}, 0)):
+    wrapped = optax.masked(bounded, True), optax.partition({0: bounded}, 0)
+    for inner in (bounded, *wrapped, optax.MultiSteps(bounded, 2), nag.average(bounded)):
         with pytest.raises(ValueError, match="Chain it after `accelerate`"):
             nag.accelerate(inner)
     optimizer = optax.chain(nag.accelerate(optax.sgd(0.1), period=3), bound)

@@ -117,7 +117,7 @@ def test_bad_input():
         optimizer.update(1.0, optimizer.init(1.0))
     with pytest.raises(ValueError, match="`inner` has a `prox`"):
         nag.accelerate(optimizer).init(1.0)
-    with pytest.raises(ValueError, match="misses its zeros"):
+    with pytest.raises(ValueError, match="scale into `learning_rate`"):
         nag.eval_params(optax.chain(optimizer, optax.contrib.reduce_on_plateau()).init(1.0), 1.0)
 
 

@@ -13,7 +13,7 @@ import nesterov_optax as nag
 from tests.devices import make_mesh
 
 PERIOD, STEPS = 3, 12
-TARGETS = np.arange(8.0).reshape(4, 2)
+TARGETS, ONES = np.arange(8.0).reshape(4, 2), np.ones((4, 2))
 INNER = optax.sgd(0.1, 0.5)
 mappings = pytest.mark.parametrize("mapping", ["shard_map", "vmap"])
 
@@ -22,7 +22,7 @@ def diloco(inner=INNER, **options):
     return nag.accelerate(inner, period=PERIOD, axis_name="replica", **options)
 
 
-def history(optimizer, mapping, overflows, rolls_back=False):
+def history(optimizer, mapping, overflows, rolls_back=False, params=ONES):
     """Replica 1's gradient overflows at the steps in `overflows`."""
 
     def step(params, state, target, overflow):
@@ -38,7 +38,7 @@ def history(optimizer, mapping, overflows, rolls_back=False):
             return jax.jit(jax.vmap(function, axis_name="replica"))
         return jax.jit(nag.per_replica(function, make_mesh(AxisType.Auto, replica=4)))
 
-    params, step, found = np.ones((4, 2)), mapped(step), []
+    step, found = mapped(step), []
     state = mapped(optimizer.init)(params)
     for count in range(STEPS):
         overflow = np.array([0, np.inf if count in overflows else 0, 0, 0])
@@ -125,9 +125,18 @@ def test_per_replica_names_what_does_not_fit():
         nag.per_replica(lambda x: x, mesh, "hosts")
 
 
-def test_multi_steps_outside_hides_no_overflow():
-    """It keeps a NaN for ever, so skipping would stop the replica's training unnoticed."""
-    assert not np.isfinite(history(optax.MultiSteps(diloco(), 2), "vmap", (1,))[0][-1]).any()
+@mappings
+def test_replicas_that_start_apart_agree_after_a_period(mapping):
+    starts = np.array([[-3.0], [5], [1], [1]]) * np.ones(2)
+    found, _ = history(diloco(), mapping, (), params=starts)
+    assert_allclose(found[PERIOD - 1], expected(())[PERIOD - 1], atol=1e-5)  # from their mean, 1
+    assert np.ptp(found[-1], axis=0).max() < 1e-6
+
+
+def test_multi_steps_outside_changes_nothing_about_skipping():
+    for skips in (True, False):
+        found, _ = history(optax.MultiSteps(diloco(skip_nonfinite=skips), 2), "vmap", (1,))
+        assert np.isfinite(found[-1]).all() == skips
     skipping = optax.MultiSteps(diloco(), 2, should_skip_update_fn=optax.skip_not_finite)
     with pytest.raises(ValueError, match="Move it inside"):
         history(skipping, "vmap", ())

@@ -53,6 +53,10 @@ REFUSED = {
     "schedule_free": (optax.contrib.schedule_free(OURS, 0.1), "ScheduleFreeState, an unknown"),
     "mechanize": (optax.contrib.mechanize(OURS), "MechanicState, an unknown"),
     "flatten": (optax.flatten(OURS), "optax.flatten"),
+    "plateau after a prox": (
+        optax.chain(nag.sgd(0.1, prox=nag.prox.l1(1.0)), PLATEAU),
+        "scale into `learning_rate`",
+    ),
     "stale plateau": (optax.chain(optax.apply_if_finite(OURS, 3), PLATEAU), "inside that wrapper"),
 }
 
@@ -185,6 +189,47 @@ def test_nnx_model_with_a_param_named_value(is_partial, eps):
         assert_allclose(point.value[...], 0.729, rtol=1e-6)
         assert_allclose(point.other[...], 1 if is_partial else 0.729, rtol=1e-6)
     assert_allclose(model.value[...], 0.5751, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shares_module", [False, True])
+def test_an_nnx_model_keeps_its_ties(shares_module):
+    nnx = import_nnx()
+
+    class Tied(nnx.Module):
+        def __init__(self):
+            one = nnx.Param(jnp.ones(()))
+            self.embed = nnx.Dict(w=one)
+            self.head = self.embed if shares_module else nnx.Dict(w=one)
+
+    model = Tied()
+    optimizer = nnx.Optimizer(model, OURS, wrt=nnx.Param)
+    for _ in range(2):
+        optimizer.update(model, nnx.grad(lambda m: m.embed.w[...] * m.head.w[...] / 2)(model))
+    for accessor in (nag.eval_params, nnx.jit(nag.eval_params)):
+        point = accessor(optimizer.opt_state, model)
+        assert point.head.w is point.embed.w is not model.embed.w
+        assert (point.head is point.embed) == shares_module
+        assert_allclose(point.head.w[...], 0.729, rtol=1e-6)
+    assert_allclose(model.head.w[...], 0.5751, rtol=1e-6)
+
+
+@pytest.mark.parametrize("tx", [OURS, optax.adam(0.1)], ids=["ours", "adam"])
+def test_an_nnx_model_outlives_a_step_that_donates_its_frozen_weights(tx):
+    nnx, x = import_nnx(), jnp.ones(2)
+    model = nnx.Sequential(
+        nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0)), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
+    )
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer):
+        optimizer.update(model, nnx.state(model, nnx.LoRAParam))
+
+    step(model, optimizer)
+    point = nag.eval_params(optimizer.opt_state, model, check=tx is OURS)
+    before = point(x)
+    step(model, optimizer)
+    chex.assert_trees_all_equal(point(x), before)
 
 
 def test_linen_boxes_may_be_on_either_side():

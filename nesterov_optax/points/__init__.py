@@ -1,0 +1,1 @@
+"""The two points of a method, read from an optimizer's state."""

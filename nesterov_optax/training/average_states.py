@@ -1,0 +1,86 @@
+"""The states of the averages. Their field names are the checkpoint format."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nesterov_optax._core.trees import Tree
+from nesterov_optax._core.vectors import between, shifted
+from nesterov_optax.points.states import Request, Tolerance, known_by
+
+
+class Lag(NamedTuple):
+    """z − θ is `average_decay` times `average_velocity`. The scalars are the last step's.
+
+    An update can be written without the old velocity, but not without the old z − θ. So XLA can
+    overwrite the first in place, and would have to copy the second.
+    """
+
+    average_velocity: Tree
+    average_decay: jax.Array
+    average_momentum: jax.Array
+
+
+@known_by("average_weight")
+class PointAverageState(NamedTuple):
+    """θ lies between `average_point` and `params`, which no update has seen yet.
+
+    A float comes first, so that a reader that goes by position cannot take format 2 for this one.
+    """
+
+    average_weight: jax.Array  # 1 − γ, that of `params`
+    average_count: jax.Array
+    average_point: Tree  # θ before the last step
+    average_lag: Lag | None  # only with a momentum
+    inner_state: Any
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.ANYTHING
+
+    def layout(self) -> Tree:
+        return self.average_point
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        if request.lookahead:
+            return params
+        return between(self.average_point, params, self.average_weight)
+
+    def with_lag(self, params: Tree) -> "PointAverageState":
+        """Without a momentum, z is `params`."""
+        if self.average_lag:
+            return self
+        weight = self.average_weight
+        point = between(self.average_point, params, weight)
+        velocity = optax.tree.sub(optax.tree.cast_like(params, point), point)
+        return self._replace(average_lag=Lag(velocity, jnp.ones_like(weight), 0 * weight))
+
+
+@known_by("average_count")
+class AverageState(NamedTuple):
+    """Format 2, which holds no θ. It is read, and never written."""
+
+    average_count: jax.Array
+    average_velocity: Tree
+    average_decay: jax.Array
+    average_momentum: jax.Array
+    inner_state: Any
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance.NOTHING
+
+    def layout(self) -> Tree:
+        return self.average_velocity
+
+    def locate(self, params: Tree, request: Request) -> Tree:
+        if request.lookahead:
+            return params
+        factor = -(1 - self.average_momentum) * self.average_decay
+        return shifted(params, factor, self.average_velocity)
+
+    def upgraded(self, iterate: Tree) -> PointAverageState:
+        """Before the first step, θ is whatever `params` will be."""
+        weight = (self.average_count == 0).astype(self.average_decay.dtype)
+        lag = Lag(self.average_velocity, self.average_decay, self.average_momentum)
+        return PointAverageState(weight, self.average_count, iterate, lag, self.inner_state)
