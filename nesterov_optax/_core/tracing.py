@@ -15,7 +15,7 @@ from nesterov_optax._core.trees import Tree
 # It left `jax.experimental` in jax 0.8.
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
-_CACHED_SIZE = 2**14  # from this many entries on, a tree's leaves soon overflow a CPU's cache
+_CACHED_SIZE = 2**17  # from this many entries on, a tree's leaves soon overflow a CPU's cache
 _COPIED_SIZE = 2**12  # from this many on, a copy of a leaf costs more than a loop of one turn
 
 
