@@ -84,7 +84,7 @@ def locate(state: Any, params: Tree, request: Request) -> Tree:
         layout = owner.state.layout()
         if layout is None:
             continue
-        owned = gathered(given, layout)
+        owned = gathered(params, layout)
         if owner.masks == 0 and not request.is_model:
             _check_whole(given, layout)
         point = owner.state.locate(owned, request._replace(scale=owner.scale))
@@ -105,8 +105,9 @@ def _mismatch(detail: str) -> ValueError:
     )
 
 
-def gathered(given: dict[Address, Any], layout: Tree) -> Tree:
-    """The leaves of `given` that `layout` names, in its structure."""
+def gathered(params: Tree, layout: Tree) -> Tree:
+    """The leaves of `params` that `layout` names, in its structure."""
+    given = {address(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
     def pick(path: tuple[Any, ...], expected: jax.Array) -> jax.Array:
         name = leaf_name("params", path)

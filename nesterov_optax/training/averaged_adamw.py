@@ -90,12 +90,12 @@ def averaged_adamw(
         new, turn, dtype = averaging.counted(old), InTurn(), old.average_weight.dtype
         rate = jnp.asarray(rate_at(old.average_count), dtype)
         filled = 1 - jnp.asarray(b2, dtype) ** new.average_count.astype(dtype)
-        lag = new.average_lag
+        weight, lag = old.weight(), new.average_lag
 
         def step(
             given: jax.Array, param: jax.Array, term: Any, point: Any, moment: Any, velocity: Any
         ) -> Any:
-            point = between(point, param, turn.wait(old.average_weight, point))
+            point = between(point, param, turn.wait(weight, point))
             gradient = given.astype(point.dtype)
             squares = (gradient * jnp.conj(gradient)).real
             moment = combine((behind(point, b2), moment), (1 - b2, squares))

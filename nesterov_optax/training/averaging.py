@@ -48,7 +48,7 @@ class Averaging:
         def nothing() -> Tree:
             return jax.tree.map(lambda leaf: zeros(leaf, leaf.dtype), widened(params))
 
-        count, weight = jnp.zeros((), jnp.int32), jnp.ones((), scalar_dtype(params))
+        count, weight = jnp.zeros((), jnp.int32), -jnp.ones((), scalar_dtype(params))
         decay, momentum = jnp.zeros_like(weight), jnp.zeros_like(weight)
         lag = Lag(nothing(), decay, momentum) if self.may_have_momentum else None
         return PointAverageState(weight, count, nothing(), lag, inner_state)
@@ -148,7 +148,7 @@ def average(
             updates = optax.tree.cast_like(change, updates)
             lag = lag._replace(average_velocity=velocity)
             inner_state = wrapping.without_cached_values(lag.average_momentum > 0, inner_state)
-        point = between(old.average_point, params, old.average_weight)
+        point = between(old.average_point, params, old.weight())
         updates = jax.tree.map(behind, point, updates)
         return updates, new._replace(average_point=point, average_lag=lag, inner_state=inner_state)
 

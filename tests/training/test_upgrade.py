@@ -3,6 +3,7 @@
 `tests/stored/wrapped_averages` is what this file saved when it was run as a script with 0.2.0.
 """
 
+import functools
 import pickle
 
 import chex
@@ -119,8 +120,45 @@ def test_an_old_state_is_not_misread_as_a_new_one(tmp_path):
     eqx.tree_serialise_leaves(tmp_path / "old.eqx", old)
     with pytest.raises(RuntimeError):
         eqx.tree_deserialise_leaves(tmp_path / "old.eqx", optimizer.init(start()))
-    state = nag.upgrade(old, optimizer, saved["params"])
-    assert_close(nag.eval_params(state, saved["params"]), saved["iterates"]["now"])
+    partly = ocp.args.PyTreeRestore({"state": optimizer.init(start())}, partial_restore=True)
+    with pytest.raises(ValueError, match="restored in part"):
+        nag.eval_params(
+            ocp.PyTreeCheckpointer().restore(STORED / "average", partly)["state"], start()
+        )
+    for either in (old, functools.partial(eqx.tree_deserialise_leaves, tmp_path / "old.eqx")):
+        state = nag.upgrade(either, optimizer, saved["params"])
+        assert_close(nag.eval_params(state, saved["params"]), saved["iterates"]["now"])
+
+
+def test_an_old_average_that_did_not_know_its_point_starts_it_again():
+    saved, ours = as_stored("average"), nag.average(optax.sgd(0.1), momentum=0.5)
+    optimizer, params = optax.chain(ours, optax.scale(0.01)), saved["params"]
+    with pytest.warns(UserWarning, match="starts again.*after ours in a chain"):
+        state = nag.upgrade([saved["state"], None], optimizer, params)
+    assert_close(nag.eval_params(state, params), params)
+    assert_close(state[0].average_lag.average_velocity, saved["state"]["average_velocity"])
+    state = nag.upgrade([saved["state"], None], optimizer, params, check=False)
+    assert_close(nag.eval_params(state, params), saved["iterates"]["now"])
+
+
+def test_an_abstract_nnx_optimizer_is_filled():
+    nnx, model, optimizer, train = nnx_run()
+    train(2)
+    abstract = nnx.eval_shape(lambda: nnx_run()[2])
+    nnx.update(abstract, nag.upgrade(nnx.to_pure_dict(nnx.state(optimizer)), abstract, model))
+    assert_close(*(jax.tree.leaves(nnx.state(x)) for x in (abstract, optimizer)))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_replicas_go_on_from_a_state_without_its_types(axis_type):
+    mesh = make_mesh(axis_type, replica=2)
+    optimizer = nag.accelerate(OURS, period=2, axis_name="replica")
+    params = jax.device_put(start()["w"], NamedSharding(mesh, P("replica")))
+    step = jax.jit(nag.per_replica(stepper(optimizer), mesh))
+    params, state = step(params, jax.jit(nag.per_replica(optimizer.init, mesh))(params))
+    saved = jax.device_get(serialization.to_state_dict(state))
+    resumed = step(params, nag.upgrade(saved, optimizer, params))
+    assert_close(*jax.device_get((resumed, step(params, state))))
 
 
 def restored_by_orbax(state, folder):
@@ -187,7 +225,7 @@ def test_it_keeps_the_shardings_of_init_and_the_axes_of_replicas():
         (nag.nesterov(0.1), start(), "saved/average_weight has no place"),
         (optax.chain(OURS), start(), "has no place"),
         (OURS, start() | {"c": 1.0}, "saved/average_point/c is missing"),
-        (OURS, start() | {"b": jnp.ones(3)}, r"has shape \(3,\), not \(2,\)"),
+        (OURS, start() | {"w": jnp.ones(2)}, r"has shape \(2, 2\), not \(2,\)"),
     ],
 )
 def test_a_state_of_another_run_is_refused(optimizer, params, message):
