@@ -44,12 +44,16 @@ def of_level(task: Task, run: Run, curvature: jax.Array) -> jax.Array:
     return of_gradient(task, run, curvature) + of_columns  # type: ignore[no-any-return]
 
 
+def is_residue(task: Task, run: Run, length: jax.Array) -> jax.Array:
+    """Whether a length is all that rounding leaves of terms that cancel, as a centered mean is."""
+    return length <= _ROUNDING**2 * task.problem.eps * jnp.sqrt(jnp.abs(run.point.value))
+
+
 def cancelled_size(task: Task, run: Run) -> jax.Array:
     """The error scale for a solution that is 0 because the gradient's terms cancel: their size."""
-    terms = jnp.minimum(
-        jnp.sqrt(jnp.abs(run.point.value)), run.correction.gradient_norm / task.problem.eps
-    )
-    return terms * float(task.problem.eps**0.25)
+    eps, terms = task.problem.eps, jnp.sqrt(jnp.abs(run.point.value))
+    shown = jnp.minimum(terms, run.correction.gradient_norm / eps)
+    return jnp.where(is_residue(task, run, run.size), terms, shown) * float(eps**0.25)
 
 
 def kink_size(task: Task, run: Run) -> jax.Array:

@@ -83,6 +83,7 @@ def judge(task: Task, run: Run, measured: Measured) -> Decision:
     below_rounding = gain <= rounding.of_gain(task, run, length)
     halving = (distance < last.distance / 2) | jnp.isinf(last.distance)
     stagnant = below_rounding & ~halving & ~last.descended
+    stagnant |= rounding.is_residue(task, run, run.size + distance)
     size = jnp.where(stagnant, jnp.maximum(run.size, rounding.cancelled_size(task, run)), run.size)
     residual = relative(distance, size)
     may_be_noise = below_rounding & (residual <= limits.acceptable)

@@ -331,4 +331,4 @@ def test_a_custom_derivative_may_close_over_float32_data():
 
 def test_it_runs_with_jit_disabled():
     with jax.disable_jit():
-        assert_allclose(nag.minimize(lambda w: jnp.sum((w - 1) ** 2), jnp.zeros(3)).params, 1)
+        assert_allclose(nag.minimize(lambda w: (w - 1) ** 2, 1.0).value, 0)

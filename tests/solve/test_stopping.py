@@ -67,6 +67,12 @@ def test_a_solution_at_zero(method):
         assert np.abs(result.params).max() < 1000 * EPS
 
 
+def test_the_mean_of_centered_data():
+    for y in np.random.default_rng(0).normal(size=(40, 7)):
+        fit = nag.minimize(lambda mean, y: jnp.mean((mean - y) ** 2), 0.0, y - y.mean())
+        assert abs(fit.params) < 10 * EPS
+
+
 @pytest.mark.parametrize("factory", [nag.fista, nag.pogm])
 def test_a_step_size_too_small_or_too_large_leaves_the_work_to_newton(factory):
     for start, rate in [(ZEROS, 1e-30), (ZEROS + 1, 1e-30), (ZEROS, 3.0), (ZEROS, 1e20)]:
