@@ -30,6 +30,10 @@ def address(path: tuple[Any, ...]) -> Address:
     return names
 
 
+def by_address(tree: Tree) -> dict[Address, Any]:
+    return {address(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def as_dicts(tree: Tree) -> Any:
     """`tree` with a dict of `children` for each container, and without boxes."""
 

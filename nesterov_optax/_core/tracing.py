@@ -57,7 +57,7 @@ def after(token: jax.Array, tree: Tree) -> Tree:
 
 def behind(result: jax.Array, value: Any) -> Any:
     """`value`, once `result` is done. XLA would copy a buffer that one reads and one overwrites."""
-    return jnp.where(_done(result), value, 0) if _can_order(result, _COPIED_SIZE) else value
+    return after(_done(result), value) if _can_order(result, _COPIED_SIZE) else value
 
 
 class InTurn:

@@ -46,22 +46,21 @@ class Trainer:
         self.settings = settings
         self._model = Classifier(MODELS[settings.model].channels, settings.hidden, dataset.classes)
         self._mesh = Mesh(jax.devices(), ("batch",))
-        replicated = NamedSharding(self._mesh, PartitionSpec())
-        self._train = jax.device_put(dataset.train, replicated)
+        self._replicated = NamedSharding(self._mesh, PartitionSpec())
+        self._train = jax.device_put(dataset.train, self._replicated)
         variables = _initialize(
             self._model, jax.random.key(settings.seed), dataset.train.images[:1]
         )
         params, batch_stats = variables["params"], variables.get("batch_stats", {})
         state = TrainState(params, batch_stats, make_optimizer(settings).init(params))
-        self.state: TrainState = jax.device_put(state, replicated)
+        self.state: TrainState = jax.device_put(state, self._replicated)
         self.losses: list[float] = []
         self.epoch = len(dataset.train.labels) // settings.batch_size  # in steps
 
     def resume(self, saved: TrainState, losses: list[float]) -> None:
         """Goes on from a state that any release saved, restored without a target."""
         opt_state = nag.upgrade(saved.opt_state, make_optimizer(self.settings), saved.params)
-        replicated = NamedSharding(self._mesh, PartitionSpec())
-        self.state = jax.device_put(saved._replace(opt_state=opt_state), replicated)
+        self.state = jax.device_put(saved._replace(opt_state=opt_state), self._replicated)
         self.losses = losses
 
     def run(self) -> Iterator[int]:

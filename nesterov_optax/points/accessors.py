@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from nesterov_optax._core.containers import (
     Address,
     address,
+    by_address,
     is_nnx_variable,
     nnx_if_model,
     unboxed,
@@ -74,8 +75,7 @@ def _access(state: Any, params: Tree, request: Request) -> Tree:
 
 def locate(state: Any, params: Tree, request: Request) -> Tree:
     """Moves each leaf of `params` to the point that its owner in `state` gives for it."""
-    leaves, structure = jax.tree.flatten_with_path(params)
-    given = {address(path): leaf for path, leaf in leaves}
+    given = by_address(params)
     located: dict[Address, jax.Array] = {}
     owners = owners_in(state, request.check)
     if request.check and not request.lookahead:
@@ -84,7 +84,7 @@ def locate(state: Any, params: Tree, request: Request) -> Tree:
         layout = owner.state.layout()
         if layout is None:
             continue
-        owned = gathered(params, layout)
+        owned = gathered(given, layout)
         if owner.masks == 0 and not request.is_model:
             _check_whole(given, layout)
         point = owner.state.locate(owned, request._replace(scale=owner.scale))
@@ -95,7 +95,7 @@ def locate(state: Any, params: Tree, request: Request) -> Tree:
             dtype = jnp.result_type(given[place])
             is_ready = isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type
             located[place] = leaf if is_ready else jnp.asarray(leaf).astype(dtype)
-    return jax.tree.unflatten(structure, (given | located).values())
+    return jax.tree.unflatten(jax.tree.structure(params), (given | located).values())
 
 
 def _mismatch(detail: str) -> ValueError:
@@ -105,9 +105,8 @@ def _mismatch(detail: str) -> ValueError:
     )
 
 
-def gathered(params: Tree, layout: Tree) -> Tree:
-    """The leaves of `params` that `layout` names, in its structure."""
-    given = {address(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
+def gathered(given: dict[Address, Any], layout: Tree) -> Tree:
+    """The leaves of `given` that `layout` names, in its structure."""
 
     def pick(path: tuple[Any, ...], expected: jax.Array) -> jax.Array:
         name = leaf_name("params", path)
@@ -123,9 +122,10 @@ def gathered(params: Tree, layout: Tree) -> Tree:
 
 def _check_whole(given: dict[Address, Any], layout: Tree) -> None:
     """Where equinox has filtered a part of a model out, the state has None."""
+    if (size := len(jax.tree.leaves(layout))) == len(given):  # all of which `gathered` has found
+        return
     places = jax.tree.leaves_with_path(layout, is_leaf=lambda node: node is None)
     known = {address(path) for path, _ in places}
     for place in given:
         if not any(place[:length] in known for length in range(len(place) + 1)):
-            size = len(jax.tree.leaves(layout))
             raise _mismatch(f"it has {len(given)} leaves, not {size}, among them {'/'.join(place)}")

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nesterov_optax._core.containers import as_dicts, children, is_leaf, nnx_if_model, unboxed
+from nesterov_optax._core.containers import (
+    as_dicts,
+    by_address,
+    children,
+    is_leaf,
+    nnx_if_model,
+    unboxed,
+)
 from nesterov_optax._core.hyperparameters import checked_optimizer
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.points.accessors import eval_params, gathered
@@ -50,8 +57,8 @@ def upgrade(saved: Any, optimizer: Any, params: Tree, *, check: bool = True) -> 
     if nnx := nnx_if_model(params):
         params = nnx.state(params, optimizer.wrt if is_nnx else nnx.Param)
     like = optimizer.opt_state if is_nnx else checked_optimizer("optimizer", optimizer).init(params)
-    saved = recognized(saved(_in_format_2(like)) if callable(saved) else saved)
     filler = _Filler(unboxed(params), _in_format_2(like), check)
+    saved = recognized(saved(filler.old_state) if callable(saved) else saved)
     if is_nnx and isinstance(saved, dict) and "opt_state" in saved:
         whole = filler.filled({"opt_state": like, "step": optimizer.step}, saved, "saved")
         return sys.modules["flax.nnx"].state(whole)
@@ -109,7 +116,7 @@ class _Filler:
                 stacklevel=1,
             )
             return saved.upgraded(None)
-        here = gathered(self.params, saved.layout())
+        here = gathered(by_address(self.params), saved.layout())
         return saved.upgraded(saved.locate(here, Request(lookahead=False, check=False)))
 
     def _with_like_lags(
@@ -117,7 +124,7 @@ class _Filler:
     ) -> tuple[PointAverageState, PointAverageState]:
         """Both have one if either has a momentum."""
         if like.average_lag and not saved.average_lag:
-            return like, saved.with_lag(gathered(self.params, saved.layout()))
+            return like, saved.with_lag(gathered(by_address(self.params), saved.layout()))
         if like.average_lag or np.any(children(saved.average_lag).get("average_momentum", 0)):
             scalar = like.average_weight  # without a momentum now, y has yet to reach z
             return like._replace(average_lag=Lag(like.average_point, scalar, scalar)), saved
