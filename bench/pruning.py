@@ -17,8 +17,9 @@ import optax
 
 import nesterov_optax as nag
 from bench import search
+from bench.networks import FASHION_MNIST
+from bench.search import SEEDS
 from bench.timing import environment, print_table
-from bench.training import FOLDER, SEEDS
 from nesterov_optax.demo import data
 from nesterov_optax.demo.models import Classifier
 
@@ -97,7 +98,7 @@ def outcomes(dataset: data.Dataset, seed: int) -> list[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=FOLDER)
+    parser.add_argument("--data", type=Path, default=FASHION_MNIST)
     dataset = data.load(parser.parse_args().data)
     found = np.array([outcomes(dataset, seed) for seed in SEEDS]).transpose(1, 2, 0)
     rows = [

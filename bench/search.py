@@ -1,6 +1,5 @@
 """Tuning that treats every optimizer alike, and a log from which a benchmark resumes."""
 
-import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 Choice = dict[str, Any]
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
 
 
 def doublings(spacing: float) -> list[float]:
@@ -17,17 +17,29 @@ def doublings(spacing: float) -> list[float]:
 
 
 def tuned(
-    loss: Callable[[Choice], float], start: Choice, ladders: Mapping[str, Sequence]
+    losses: Callable[[list[Choice]], np.ndarray], start: Choice, ladders: Mapping[str, Sequence]
 ) -> Choice:
-    """Moves one choice at a time along its ladder, until no neighbour has a lower loss."""
-    best, previous = start, None
-    while best != previous:
-        previous = best
-        for name, ladder in ladders.items():
-            rung = ladder.index(best[name])
-            nearby = [best | {name: value} for value in ladder[max(rung - 1, 0) : rung + 2]]
-            best = min([best, *nearby], key=loss)
-    return best
+    """The best choice seen, once none of its neighbours on any ladder has a lower loss.
+
+    Each round tries all neighbours of one choice, and then takes all the moves that helped.
+    """
+    seen: list[tuple[float, Choice]] = []
+    centres, centre = [], start
+    while centre not in centres:
+        centres.append(centre)
+        moves = []
+        for name, value in centre.items():
+            rung = ladders[name].index(value)
+            nearby = ladders[name][max(rung - 1, 0) : rung + 2]
+            moves += [{name: other} for other in nearby if other != value]
+        choices = [centre, *(centre | move for move in moves)]
+        found = losses(choices)
+        seen += zip(found, choices, strict=True)
+        least, best = min(seen, key=lambda pair: pair[0])
+        helpful = [moves[i] for i in np.argsort(-found[1:]) if found[1 + i] < found[0]]
+        combined = centre | {name: value for move in helpful for name, value in move.items()}
+        centre = combined if least in found and combined not in centres else best
+    return centre
 
 
 class Log:
@@ -38,26 +50,25 @@ class Log:
         path.touch()
         self._path = path
 
-    def result(self, key: str, compute: Callable[[], Any]) -> Any:
-        results = dict(map(json.loads, self._path.read_text().splitlines()))
-        if key not in results:
-            results[key] = compute()
-            with self._path.open("a") as file:
-                file.write(json.dumps([key, results[key]]) + "\n")
-        return results[key]
+    def read(self) -> dict[str, Any]:
+        return dict(map(json.loads, self._path.read_text().splitlines()))
+
+    def add(self, results: Mapping[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write("".join(json.dumps(pair) + "\n" for pair in results.items()))
 
 
 def mean_and_spread(samples: np.ndarray, digits: int = 3) -> str:
     return f"{samples.mean():.{digits}f} ± {samples.std(ddof=1):.{digits}f}"
 
 
-def steps_to(target: float, loss_at: Callable[[int], float], lengths: Sequence[int]) -> str:
-    """The length whose loss is `target`, interpolated in its logarithm. The longest comes first."""
-    if loss_at(lengths[0]) > target:
-        return f"> {lengths[0]:,}"
-    for longer, shorter in itertools.pairwise(lengths):
-        if loss_at(shorter) > target:
-            losses = [loss_at(longer), loss_at(shorter)]
-            steps = np.exp(np.interp(target, losses, np.log([longer, shorter])))
-            return f"{steps:,.0f} ({lengths[0] / steps:.2f}×)"
-    return f"≤ {lengths[-1]:,} (≥ {lengths[0] / lengths[-1]:.1f}×)"
+def steps_to(target: float, lengths: Sequence[int], losses: np.ndarray) -> float:
+    """The first length whose loss is `target`, interpolated in its logarithm.
+
+    It is NaN if that lies outside `lengths`, which rise.
+    """
+    first = np.argmax(losses <= target)
+    if first == 0:
+        return np.nan
+    pair = [first, first - 1]
+    return float(np.exp(np.interp(target, losses[pair], np.log(lengths)[pair])))

@@ -47,17 +47,19 @@ def in_fresh_process(job: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(job, *args).result()
 
 
-def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Samples]:
-    """Seconds for each job in each round, after a round that warms up.
+def interleave(
+    jobs: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
+) -> dict[str, Samples]:
+    """Seconds for each job in each round, by default after a round that warms up.
 
     The order is shuffled in each round, so that no job always inherits another's cache.
     """
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     generator = np.random.default_rng(0)
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name in generator.permutation(list(jobs)):
             seconds[name].append(timed(jobs[name])[1])
-    return {name: np.array(samples[1:]) for name, samples in seconds.items()}
+    return {name: np.array(samples[warm_up:]) for name, samples in seconds.items()}
 
 
 def geometric_mean(ratios: Sequence[Any]) -> Any:

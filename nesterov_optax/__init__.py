@@ -24,11 +24,13 @@ from nesterov_optax.solve.result import (
     Status,
 )
 from nesterov_optax.training.averaged_adamw import averaged_adamw
+from nesterov_optax.training.averaged_soap import averaged_soap
 from nesterov_optax.training.averaging import average
 from nesterov_optax.training.migration import from_optax
 from nesterov_optax.training.momentum import heavy_ball, nesterov, sgd
 from nesterov_optax.training.outer import accelerate
 from nesterov_optax.training.replicas import per_replica
+from nesterov_optax.training.soap import scale_by_soap
 from nesterov_optax.training.upgrade import upgrade
 
 __version__ = "0.2.0"
@@ -45,6 +47,7 @@ __all__ = [
     "auto_fista",
     "average",
     "averaged_adamw",
+    "averaged_soap",
     "effective_learning_rate",
     "eval_params",
     "fista",
@@ -59,6 +62,7 @@ __all__ = [
     "per_replica",
     "pogm",
     "prox",
+    "scale_by_soap",
     "schedules",
     "sgd",
     "sharpness",

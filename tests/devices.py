@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nesterov_optax as nag
-from tests.methods import DISTINCT, TRAINING
+from tests.methods import AVERAGED_SOAP, DISTINCT, TRAINING
 from tests.support import run, stepper
 
 COLLECTIVE = re.compile(
@@ -58,8 +58,12 @@ def check_sharded_parameters(method, axis_type):
         iterate = jax.jit(nag.eval_params)(state, final)
     by_shape = {leaf.shape: leaf.sharding for leaf in params.values()}
     for leaf in jax.tree.leaves((initial, state, final, iterate)):
-        assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(by_shape[leaf.shape], leaf.ndim)
-    chex.assert_trees_all_close(gathered(mesh, iterate), expected, rtol=1e-4, atol=1e-5)
+        if leaf.shape in by_shape:
+            assert leaf.sharding.is_equivalent_to(by_shape[leaf.shape], leaf.ndim)
+        else:
+            assert leaf.ndim == 0 or not leaf.sharding.is_fully_replicated
+    atol = 2e-4 if method is AVERAGED_SOAP else 1e-5  # it scales up rounding where the rank is low
+    chex.assert_trees_all_close(gathered(mesh, iterate), expected, rtol=1e-4, atol=atol)
 
 
 def check_no_collective(method, axis_type):
@@ -172,7 +176,7 @@ def main(rank, port):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
     assert (jax.local_device_count(), jax.device_count()) == (4, 8)
-    for method in DISTINCT.values():
+    for method in [*DISTINCT.values(), AVERAGED_SOAP]:
         check_sharded_parameters(method, AxisType.Auto)
     for method in (*TRAINING.values(), DISTINCT["accelerate"]):
         check_no_collective(method, AxisType.Auto)

@@ -44,8 +44,12 @@ DISTINCT = (
     TRAINING | CONVEX | WRAPPING | {"nesterov_prox": Method(nag.nesterov, MOMENTUM, PENALIZED)}
 )
 AVERAGED_ADAMW = Method(nag.averaged_adamw, {"learning_rate": 0.1, "momentum": 0.8, "b2": 0.99})
+AVERAGED_SOAP = Method(
+    nag.averaged_soap, {"learning_rate": 0.01, "momentum": 0.65, "weight_decay": 0.25, "tilt": 0.14}
+)
 METHODS = DISTINCT | {
     "averaged_adamw": AVERAGED_ADAMW,
+    "averaged_soap": AVERAGED_SOAP,
     "average_watching": Method(nag.average, {}, {"inner": optax.sgd(0.1)}),
     "sgd_prox": Method(nag.sgd, {"learning_rate": 0.1}, PENALIZED),
     "heavy_ball_prox_decoupled": Method(

@@ -13,7 +13,7 @@ import pytest
 from flax import linen
 
 import nesterov_optax as nag
-from tests.methods import AVERAGED_ADAMW, DISTINCT, METHODS, each
+from tests.methods import AVERAGED_ADAMW, AVERAGED_SOAP, DISTINCT, METHODS, each
 from tests.support import half_square, import_nnx, run, stepper
 
 pytestmark = each(METHODS)
@@ -168,7 +168,9 @@ def test_any_tree_moves_like_a_vector_of_its_real_coordinates(method, tree):
     if method is AVERAGED_ADAMW and tree is TREES["complex"]:
         pytest.skip("Adam scales a complex entry as a whole: see training/test_averaging.py")
     iterate = nag.eval_params(*run(method.build(), tree(), 3)[-1][::-1])
-    expected = nag.eval_params(*run(method.build(), coordinates(tree()), 3)[-1][::-1])
+    plain = jax.tree.leaves if method is AVERAGED_SOAP else coordinates  # which reads the shapes
+    expected = nag.eval_params(*run(method.build(), plain(tree()), 3)[-1][::-1])
+    expected = coordinates(expected) if method is AVERAGED_SOAP else expected
     assert jax.tree.structure(iterate) == jax.tree.structure(tree())
     np.testing.assert_allclose(coordinates(iterate), expected, rtol=1e-4, atol=1e-5)
 
@@ -179,7 +181,8 @@ def test_leafless_trees(method):
     assert updates == nag.eval_params(state, {}) == {}
     # `map_params` finds the state's vectors by calling `init` on optax's placeholder.
     scalars = optax.tree.map_params(optimizer, lambda _: None, optimizer.init(start()))
-    assert {leaf.ndim for leaf in jax.tree.leaves(scalars)} == {0}
+    stacks = {2, 3} if method is AVERAGED_SOAP else set()  # which are not shaped like `params`
+    assert {leaf.ndim for leaf in jax.tree.leaves(scalars)} == {0} | stacks
 
 
 WRAPPERS = {

@@ -4,14 +4,18 @@ import shutil
 import subprocess
 import sys
 
+import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
+import nesterov_optax as nag
 from tests import devices
 from tests.methods import AVERAGED_ADAMW, METHODS, TRAINING, WRAPPING, each
-from tests.support import ROOT
+from tests.support import ROOT, run, stepper
 
 axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 
@@ -26,6 +30,39 @@ def test_sharded_parameters(method, axis_type):
 @axis_types
 def test_a_momentum_step_adds_no_collective(method, axis_type):
     devices.check_no_collective(method, axis_type)
+
+
+@pytest.mark.parametrize("spec", [P("rows"), P(None, "rows"), P()], ids=str)
+@axis_types
+def test_soap_divides_its_state_and_leaves_the_parameters_sharding(spec, axis_type):
+    """The first leaf has a block for each device, and the second's blocks must be divided."""
+    generator, mesh = np.random.default_rng(0), devices.make_mesh(axis_type, rows=4)
+    start = {"a": generator.normal(size=(16, 16)), "b": generator.normal(size=(8, 4))}
+    start, optimizer = optax.tree.cast(start, "float32"), nag.averaged_soap(0.02, block_size=8)
+    params = {name: devices.placed(mesh, leaf, spec) for name, leaf in start.items()}
+    step = jax.jit(stepper(optimizer, devices.loss))
+    for init in (optimizer.init, jax.jit(optimizer.init)):
+        final, state = params, init(params)
+        for _ in range(8):
+            final, state = step(final, state)
+        assert all(final[k].sharding.is_equivalent_to(params[k].sharding, 2) for k in params)
+        for leaf in jax.tree.leaves(state.inner_state[0].soap_stacks) if spec else []:
+            assert 4 * leaf.addressable_data(0).size == leaf.size
+        expected = jax.device_get(run(optimizer, start, 8, devices.loss)[-1][0])
+        chex.assert_trees_all_close(jax.device_get(final), expected, atol=1e-3)
+
+
+def test_soap_on_replicas_under_shard_map():
+    mesh, optimizer = devices.make_mesh(AxisType.Auto, replica=2), nag.averaged_soap(0.02)
+
+    def trained(params):
+        step, state = stepper(optimizer, devices.loss), optimizer.init(params)
+        return step(*step(params, state))[0]
+
+    start = {"w": np.random.default_rng(0).normal(size=(2, 4, 6)).astype("f")}
+    local = jax.shard_map(trained, mesh=mesh, in_specs=P("replica"), out_specs=P("replica"))
+    expected = jax.jit(jax.vmap(trained))(start)
+    chex.assert_trees_all_close(jax.device_get(jax.jit(local)(start)), expected, atol=1e-4)
 
 
 @axis_types

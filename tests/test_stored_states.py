@@ -23,7 +23,7 @@ from tests.support import ROOT, run, stepper
 STORED = ROOT / "tests" / "stored"
 NAMES = [*DISTINCT, "fista_prox", "pogm_prox", "auto_fista_prox"]
 NAMES += ["averaged_adamw", "sgd_prox", "heavy_ball_prox_decoupled"]
-NAMES += ["average_watching"]
+NAMES += ["average_watching", "averaged_soap"]
 SAVED_AT, FURTHER = 5, 3
 OUTDATED = ("average", "averaged_adamw")  # their folders hold format 2, which `upgrade` opens
 

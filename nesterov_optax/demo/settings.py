@@ -17,6 +17,8 @@ class Defaults(NamedTuple):
     weight_decay: float
     momentum: float = 0.9
     schedule: str = "cosine"
+    warmup: float = 0.05
+    window: float | None = None
 
 
 # Adam's decay is decoupled from the gradient, which puts it on another scale.
@@ -27,7 +29,9 @@ OPTIMIZERS = {
     "adam": Defaults(3e-3, 0.05),
     "nadamw": Defaults(3e-3, 0.05),
     "accelerated_adamw": Defaults(3e-3, 0.05),
-    "averaged_adamw": Defaults(3e-3, 0.2, momentum=0.8, schedule="constant"),
+    "averaged_adamw": Defaults(3e-3, 0.2, momentum=0.8, schedule="constant", window=0.1),
+    # It warms up and anneals its rate by itself.
+    "averaged_soap": Defaults(0.01, 0.25, 0.65, schedule="constant", warmup=0.0, window=0.25),
 }
 
 
@@ -75,7 +79,7 @@ class Settings:
     period: int = _OUTER["period"]
     outer_learning_rate: float = _OUTER["learning_rate"]
     outer_momentum: float = _OUTER["momentum"]
-    window: float | None = None  # the share of the run that `averaged_adamw` averages
+    window: float | None = None  # the share of the run that an average keeps
     batch_size: int = 128
     hidden: tuple[int, ...] = (128,)
     seed: int = 0
@@ -123,10 +127,11 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformation:
                 learning_rate=settings.outer_learning_rate,
                 momentum=settings.outer_momentum,
             )
-        case "averaged_adamw":
+        case "averaged_adamw" | "averaged_soap":
             window = None if settings.window is None else nag.schedules.window(settings.window)
             # An array even at 0, since the compiled loop traces it and needs the same state.
-            method = nag.averaged_adamw(rate, momentum=jnp.array(momentum), decay=window, **decay)
+            averaged = getattr(nag, settings.optimizer)
+            method = averaged(rate, momentum=jnp.array(momentum), decay=window, **decay)
         case unknown:
             raise ValueError(f"`optimizer` must be one of {list(OPTIMIZERS)}, got {unknown!r}.")
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), method)

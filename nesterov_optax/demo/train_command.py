@@ -18,13 +18,12 @@ PICTURE = "the learning curves"
 _MIN_STEPS = 1000
 _MAX_STEPS_UNSAVED = 500
 _OUTER_FLAGS = ("period", "outer_learning_rate", "outer_momentum")
-_WINDOW = 0.1
-_AVERAGED = OPTIMIZERS["averaged_adamw"]
+_AVERAGES = {name: row for name, row in OPTIMIZERS.items() if row.window}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def per_optimizer(field: str) -> str:
-        return ", ".join(f"{name} {getattr(row, field):g}" for name, row in OPTIMIZERS.items())
+    def per_optimizer(field: str, rows: dict[str, Any] = OPTIMIZERS) -> str:
+        return ", ".join(f"{name} {getattr(row, field):g}" for name, row in rows.items())
 
     add = parser.add_argument
     add(
@@ -44,26 +43,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--momentum",
         type=flags.momentum,
-        help=f"Adam's b1 too (default: {Settings.momentum}; averaged_adamw {_AVERAGED.momentum})",
+        help=f"Adam's b1 too (default: {Settings.momentum}; "
+        f"{per_optimizer('momentum', _AVERAGES)})",
     )
     add(
         "--weight-decay",
         type=flags.nonnegative,
         metavar="DECAY",
-        help=f"on kernels only, and decoupled for Adam (default: {per_optimizer('weight_decay')})",
+        help=f"on kernels only, and decoupled for Adam and SOAP"
+        f" (default: {per_optimizer('weight_decay')})",
     )
     add(
         "--schedule",
         choices=SCHEDULES,
         help="step divides the rate by 10 at half and at three quarters of the run"
-        f" (default: {Settings.schedule}; averaged_adamw {_AVERAGED.schedule})",
+        f" (default: {Settings.schedule}; constant for the averages)",
     )
     add(
         "--warmup",
         type=flags.fraction,
         metavar="FRACTION",
         help=f"the part of the run that warms up (default: {Settings.warmup}; at a constant rate,"
-        " only averaged_adamw has one)",
+        " only averaged_adamw has one; averaged_soap has its own)",
     )
     add(
         "--clip-norm",
@@ -99,7 +100,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=flags.share,
         metavar="FRACTION",
-        help=f"the last part of the run that averaged_adamw averages (default: {_WINDOW})",
+        help="the last part of the run that an average keeps"
+        f" (default: {per_optimizer('window', _AVERAGES)})",
     )
     outer = parser.add_argument_group("the outer step of accelerated_adamw").add_argument
     outer("--period", type=flags.count, metavar="N", help=f"default: {Settings.period}")
@@ -123,9 +125,9 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
     outer = [name for name in _OUTER_FLAGS if getattr(arguments, name) is not None]
     if outer and arguments.optimizer != "accelerated_adamw":
         raise UsageError(f"--{outer[0].replace('_', '-')} needs --optimizer accelerated_adamw.")
-    is_averaged = arguments.optimizer == "averaged_adamw"
+    is_averaged = arguments.optimizer in _AVERAGES
     if arguments.window and not is_averaged:
-        raise UsageError("--window needs --optimizer averaged_adamw.")
+        raise UsageError(f"--window needs --optimizer {' or '.join(_AVERAGES)}.")
     batch_size = arguments.batch_size or min(Settings.batch_size, examples)
     if batch_size > examples:
         raise UsageError(f"--batch-size must be at most {examples}, the size of the training set.")
@@ -140,8 +142,6 @@ def _settings(arguments: argparse.Namespace, examples: int) -> Settings:
         "hidden": tuple(arguments.hidden or Settings.hidden),
         "steps": arguments.steps or (steps if arguments.epochs else max(steps, _MIN_STEPS)),
     }
-    if is_averaged:
-        derived["window"] = arguments.window or _WINDOW
     if derived["steps"] >= 2**31:
         raise UsageError(f"--epochs gives {derived['steps']:,} steps, and the limit is 2³¹ − 1.")
     unused = {"momentum": arguments.optimizer == "sgd"}
