@@ -5,7 +5,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Training: [two-points.md, averaging.md, tuning.md, migrating.md, flax.md, sparse-training.md, accelerate.md, step-cost.md]
+  - Training: [soap.md, two-points.md, averaging.md, tuning.md, migrating.md, flax.md, sparse-training.md, accelerate.md, step-cost.md]
   - Fitting:
     - solving.md
     - recipes.md

@@ -52,7 +52,7 @@ def test_notebook_runs_and_its_saved_outputs_are_current(path):
 
 def test_the_first_cell_installs_only_what_is_missing_and_keeps_jax(monkeypatch, tmp_path):
     (cell,) = {nbformat.read(path, as_version=4).cells[0].source for path in NOTEBOOKS}
-    assert len(NOTEBOOKS) == 5
+    assert len(NOTEBOOKS) == 6
     commands = []
     monkeypatch.setattr(subprocess, "check_call", commands.append)
 

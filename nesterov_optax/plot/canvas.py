@@ -30,6 +30,7 @@ METHOD_COLOURS = {
     "fista": "#332288",
     "pogm": "#882255",
     "auto fista": "#999933",
+    "muon": "#555555",
     "averaged soap": "#117733",
 }
 _SPARE_COLOURS = ("#AA4499", "#44AA99", "#777777", *COLOURS)
