@@ -72,7 +72,7 @@ def test_chex_variants_descend_purely_and_ignore_unknown_arguments(method):
 )
 def test_state_keeps_its_types_under_strict_promotion(method, param_dtype, gradient_dtype, x64):
     params, gradients = start(param_dtype), start(gradient_dtype)
-    with jax.numpy_dtype_promotion("strict"):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         optimizer = method.build(**{name: jnp.float32(x) for name, x in method.numbers.items()})
         state = jax.eval_shape(optimizer.init, params)
         updates, stepped = jax.eval_shape(optimizer.update, gradients, state, params)

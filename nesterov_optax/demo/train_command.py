@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--learning-rate",
         type=flags.nonnegative,
         metavar="RATE",
-        help=f"the peak rate (default: {per_optimizer('learning_rate')})",
+        help="the peak rate, or that of averaged_soap at step 100"
+        f" (default: {per_optimizer('learning_rate')})",
     )
     add(
         "--momentum",

@@ -70,9 +70,10 @@ def averaged_soap(
     mask: Any = None,
     warmup_steps: Scalar = 15,
     annealing: Scalar = 0.4,
-    b2: Scalar = 0.95,
+    b2: Scalar = 0.999,
     factor_decay: Scalar = 0.95,
     block_size: int | None = None,
+    memory: Scalar = 0.07,
     tilt: Scalar = 0.14,
 ) -> optax.GradientTransformationExtraArgs:
     """`average` around SOAP's direction, with its own schedule. Evaluate and ship `eval_params`.
@@ -90,13 +91,15 @@ def averaged_soap(
         momentum: μ in [0, 1), as in `average`.
         decay: β in [0, 1), as in `average`. By default, `schedules.window(0.25)`.
         weight_decay: Decoupled. It falls with the rate, which keeps the size of the weights steady.
+            Pass 0 for weights that must grow far beyond 1, as in a regression on raw data.
         mask: The leaves that decay: a tree of booleans, a prefix of one, or a function from
             the parameters to one. By default, those with two or more axes.
         warmup_steps: The steps over which the rate rises.
         annealing: The power of k by which it then falls. With both at 0, the rate is η.
-        b2: As in `scale_by_soap`.
+        b2: As in `scale_by_soap`. With a low one, the biases of rare classes drift down.
         factor_decay: As in `scale_by_soap`.
         block_size: As in `scale_by_soap`.
+        memory: As in `scale_by_soap`.
         tilt: As in `scale_by_soap`.
 
     Returns:
@@ -106,15 +109,20 @@ def averaged_soap(
     Examples:
         >>> opt, params = nag.averaged_soap(0.01), jnp.ones((2, 3))
         >>> state = opt.init(params)
-        >>> for _ in range(50):  # the gradient of ‖θ‖²/2 is θ
+        >>> for _ in range(150):  # the gradient of ‖θ‖²/2 is θ
         ...     updates, state = opt.update(params, state, params)
         ...     params = optax.apply_updates(params, updates)
-        >>> print(f"{nag.eval_params(state, params).mean():.1f}")
-        0.1
+        >>> print(f"{abs(nag.eval_params(state, params)).max():.1f}")
+        0.0
     """
     inner = optax.chain(
         scale_by_soap(
-            b2=b2, factor_decay=factor_decay, block_size=block_size, tilt=tilt, trust_ratio=True
+            b2=b2,
+            factor_decay=factor_decay,
+            block_size=block_size,
+            memory=memory,
+            tilt=tilt,
+            trust_ratio=True,
         ),
         _scale_by_annealed_rate(learning_rate, warmup_steps, annealing, weight_decay, mask),
     )

@@ -24,7 +24,15 @@ class Stack(NamedTuple):
     sides: tuple[Side, ...]  # the left, which is the shorter, and the right; vectors have none
 
 
-def observed(gradient: jax.Array, stack: Stack, weight: jax.Array) -> tuple[jax.Array, Stack]:
+class Newest(NamedTuple):
+    """The weight of this step's sample in each moving average."""
+
+    factor: jax.Array
+    vector_moment: jax.Array
+    matrix_moment: jax.Array
+
+
+def observed(gradient: jax.Array, stack: Stack, newest: Newest) -> tuple[jax.Array, Stack]:
     """The gradient in the bases, and the factors with it. Each sees it whitened by the other."""
     if not stack.sides:
         return gradient, stack
@@ -33,7 +41,7 @@ def observed(gradient: jax.Array, stack: Stack, weight: jax.Array) -> tuple[jax.
 
     def including(side: Side, block: jax.Array, other: Side) -> Side:
         sample = _times(1 / _spectrum(other)[:, None], block) @ _adjoint(block)
-        return side._replace(factor=side.factor + _times(weight, sample - side.factor))
+        return side._replace(factor=side.factor + _times(newest.factor, sample - side.factor))
 
     sides = including(left, rotated, right), including(right, _adjoint(rotated), left)
     return rotated, stack._replace(sides=sides)
@@ -46,7 +54,8 @@ def turned(rotated: jax.Array, stack: Stack) -> tuple[jax.Array, Stack]:
 
     def diagonalized(side: Side) -> tuple[jax.Array, Side]:
         values, turn = _eigh(side.factor)
-        factor = _times(jnp.maximum(values, 0)[:, None], jnp.eye(turn.shape[-1], dtype=turn.dtype))
+        eye = jnp.eye(turn.shape[-1], dtype=turn.dtype)[None]
+        factor = _times(jnp.maximum(values, 0)[:, None], eye)
         # An accelerator's default rounding would add up over the turns.
         return turn, Side(jnp.matmul(side.basis, turn, precision="highest"), factor)
 
@@ -56,9 +65,10 @@ def turned(rotated: jax.Array, stack: Stack) -> tuple[jax.Array, Stack]:
 
 
 def scaled(
-    rotated: jax.Array, stack: Stack, weight: jax.Array, tilt: jax.Array
+    rotated: jax.Array, stack: Stack, newest: Newest, tilt: jax.Array
 ) -> tuple[jax.Array, Stack]:
     """The direction, out of the bases again, and the second moment with this gradient."""
+    weight = newest.matrix_moment if stack.sides else newest.vector_moment
     moment = stack.second_moment + weight * (_squared(rotated) - stack.second_moment)
     stack = stack._replace(second_moment=moment)
     if not stack.sides:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nesterov_optax._core.hyperparameters import MOMENTUM, Range, number, whole_number
+from nesterov_optax._core.hyperparameters import MOMENTUM, Range, is_traced, number, whole_number
 from nesterov_optax._core.sharding import gathered, keeping_shardings, spread_zeros
 from nesterov_optax._core.tracing import run_if
 from nesterov_optax._core.trees import (
@@ -30,6 +30,7 @@ from nesterov_optax.training.preconditioner import Side, Stack
 
 _BLOCK_SIZE = 256  # for each parameter, a turn costs its square
 _LONGEST_WAIT = 50  # steps between two turns
+_MEMORY = Range(lambda x: (x > 0) & (x <= 1), "in (0, 1], such as 0.07")
 _TILT = Range(lambda x: (x >= 0) & (x <= 0.5), "in [0, 0.5], such as 0.14")
 
 
@@ -66,8 +67,7 @@ def _step(
     gradients: list[jax.Array],
     stacks: dict[str, Stack],
     params: Tree,
-    factor_weight: jax.Array,
-    moment_weight: jax.Array,
+    newest: preconditioner.Newest,
     tilt: jax.Array,
     is_due: jax.Array,
 ) -> tuple[list[jax.Array], dict[str, Stack]]:
@@ -77,11 +77,9 @@ def _step(
         return {name: function(*pair, *numbers) for name, pair in pairs.items()}
 
     stacked = jax.tree.map(gathered, blocks.stacked(gradients, tilt.dtype))
-    pairs = each(
-        preconditioner.observed, {k: (stacked[k], stacks[k]) for k in stacks}, factor_weight
-    )
+    pairs = each(preconditioner.observed, {k: (stacked[k], stacks[k]) for k in stacks}, newest)
     pairs, _ = run_if(is_due, functools.partial(each, preconditioner.turned), pairs)
-    directions, stacks = unzipped(each(preconditioner.scaled, pairs, moment_weight, tilt), stacked)
+    directions, stacks = unzipped(each(preconditioner.scaled, pairs, newest, tilt), stacked)
     if params is not None:
         weights = blocks.stacked(jax.tree.leaves(params), tilt.dtype)
         directions = jax.tree.map(preconditioner.trusted, directions, weights)
@@ -94,6 +92,7 @@ def scale_by_soap(
     b2: Scalar = 0.99,
     factor_decay: Scalar = 0.95,
     block_size: int | None = None,
+    memory: Scalar = 1.0,
     tilt: Scalar = 0.0,
     trust_ratio: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -112,6 +111,8 @@ def scale_by_soap(
         factor_decay: The decay of the factors L and R.
         block_size: The longest side of a block, 256 by default. `optax.inject_hyperparams` must
             be told that it is static.
+        memory: The share of the steps so far that a matrix's v remembers, if that is less than
+            `b2` allows. It lets v forget a network's first steps.
         tilt: Lengthens the steps where gradients are small, toward Newton's method: by this power
             of the factors' eigenvalues, and of each block's mean v. At 0, it is plain SOAP.
         trust_ratio: Whether to scale each block by (10·RMS(weights)/RMS(direction))^0.6, so that
@@ -136,7 +137,11 @@ def scale_by_soap(
         You et al., Large batch optimization for deep learning, 2020, for the trust ratio.
     """
     b2, factor_decay = number("b2", b2, MOMENTUM), number("factor_decay", factor_decay, MOMENTUM)
-    tilt = number("tilt", tilt, _TILT)
+    memory, tilt = number("memory", memory, _MEMORY), number("tilt", tilt, _TILT)
+    if is_traced(block_size):
+        raise TypeError(
+            '`block_size` is traced. Give `inject_hyperparams` `static_args="block_size"`.'
+        )
     # None, since `inject_hyperparams` would trace a default that is a number.
     size = _BLOCK_SIZE if block_size is None else whole_number("block_size", block_size, 2)
 
@@ -165,8 +170,9 @@ def scale_by_soap(
             return gradients, state
         real, is_due = scalar_dtype(state.soap_stacks), count >= state.soap_next_turn
         decays, steps = jnp.array([factor_decay, b2], real), count.astype(real)
-        newest = (1 - decays) / (1 - decays**steps)  # in averages without a bias toward 0
-        numbers = *newest, jnp.asarray(tilt, real), is_due
+        factor, moment = (1 - decays) / (1 - decays**steps)  # without a bias toward 0
+        forgetful = jnp.maximum(moment, 1 / (1 + jnp.asarray(memory, real) * (steps - 1)))
+        numbers = preconditioner.Newest(factor, moment, forgetful), jnp.asarray(tilt, real), is_due
         leaves, stacks = keeping_shardings(
             functools.partial(_step, blocks), (leaves, state.soap_stacks), weights, *numbers
         )

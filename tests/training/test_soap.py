@@ -45,7 +45,7 @@ def rms(array):
     return np.sqrt(np.mean(np.abs(array) ** 2))
 
 
-def reference(gradients, b2=0.99, factor_decay=0.95, tilt=0.0):
+def reference(gradients, b2=0.99, factor_decay=0.95, memory=1.0, tilt=0.0):
     """The papers' form, for one block: the factors stay in the leaf's own coordinates."""
     rows, columns = gradients.shape[1:]
     bases, factors = [np.eye(rows), np.eye(columns)], [np.zeros((n, n)) for n in (rows, columns)]
@@ -67,8 +67,9 @@ def reference(gradients, b2=0.99, factor_decay=0.95, tilt=0.0):
             left, right = (np.abs(new[i].conj().T @ bases[i]) ** 2 for i in (0, 1))
             moment, bases = left @ moment @ right.T, new
         rotated = bases[0].conj().T @ g @ bases[1]
-        moment = b2 * moment + (1 - b2) * np.abs(rotated) ** 2
-        direction = rotated / np.sqrt((moment + 1e-3 * moment.mean()) / (1 - b2**k))
+        remembered = min(np.sum(b2 ** np.arange(k)), 1 + memory * (k - 1))
+        moment += (np.abs(rotated) ** 2 - moment) / remembered
+        direction = rotated / np.sqrt(moment + 1e-3 * moment.mean())
         powers = tilt * (1.5 + np.sign(columns - rows) * np.array([0.5, -0.5]))
         weights = np.outer(*(spectrum(i) ** -powers[i] for i in (0, 1)))
         yield bases[0] @ (direction * weights / rms(weights)) @ bases[1].conj().T
@@ -79,7 +80,7 @@ def reference(gradients, b2=0.99, factor_decay=0.95, tilt=0.0):
     [
         ((4, 7), np.float64, {}),
         ((9, 3), np.float64, {"b2": 0.9, "factor_decay": 0.8, "tilt": 0.2}),
-        ((5, 5), np.complex128, {"tilt": 0.14}),
+        ((5, 5), np.complex128, {"tilt": 0.14, "memory": 0.02}),
     ],
 )
 def test_the_direction_is_that_of_plain_numpy(shape, dtype, options, x64):
@@ -120,12 +121,13 @@ def test_averaged_soap_follows_its_equations(x64):
     annealed = (np.maximum(k, 15) / 100) ** -0.4
     # A turn keeps the sum of v, so its mean is that of the squared gradients.
     means = np.array([np.mean(g**2, (1, 2)) for g in gradients.values()])
-    means = means @ np.triu(0.95 ** (k[:, 0, 0] - k[:, 0]))
+    for step in range(1, 30):
+        means[:, step] = np.average(means[:, step - 1 : step + 1], 1, [0.07 * step, 1])
     tilts = (means / means.mean(0) + 1e-3) ** -0.14
     found = updates_of(nag.averaged_soap(0.01, momentum=0), gradients, params)
     for name, tilt in zip(params, tilts / np.sqrt(np.mean(tilts**2, 0)), strict=True):
         size = 10 * np.hypot(rms(params[name]), 0.005)
-        directions = reference(gradients[name], b2=0.95, tilt=0.14)
+        directions = reference(gradients[name], b2=0.999, memory=0.07, tilt=0.14)
         moves = [t * d * (size / rms(d)) ** 0.6 for t, d in zip(tilt, directions, strict=True)]
         decayed = moves + annealed * 0.25 * params[name]
         assert_allclose(found[name], -0.01 * annealed * np.minimum(k / 15, 1) * decayed, atol=1e-9)
@@ -135,7 +137,7 @@ def test_without_its_own_schedule_it_is_a_chain_of_public_parts():
     gradients, rate = {"w": drawn((3, 5), 9), "b": drawn((5,), 9)}, optax.linear_schedule(1, 0, 9)
     decay = optax.add_decayed_weights(0.25, {"w": True, "b": False})
     inner = optax.chain(
-        nag.scale_by_soap(b2=0.95, **TUNED), decay, optax.scale_by_learning_rate(rate)
+        nag.scale_by_soap(b2=0.999, memory=0.07, **TUNED), decay, optax.scale_by_learning_rate(rate)
     )
     chain = nag.average(inner, momentum=0.65, decay=nag.schedules.window(0.25))
     found = updates_of(nag.averaged_soap(rate, warmup_steps=0, annealing=0), gradients)
@@ -304,6 +306,22 @@ def test_it_chains_with_optax_and_takes_injected_numbers():
     assert_allclose(updates_of(injected, gradients), expected, atol=1e-4)
     direct = optax.inject_hyperparams(nag.scale_by_soap, "block_size")(block_size=4)
     assert "4x4" in jax.jit(direct.init)(gradients[0]).inner_state.soap_stacks
+    with pytest.raises(TypeError, match="static_args"):
+        updates_of(optax.inject_hyperparams(nag.scale_by_soap)(block_size=4), gradients)
+
+
+def test_the_biases_of_rare_classes_stay_right():
+    chances = 1 / np.arange(1, 1001) / np.sum(1 / np.arange(1, 1001))
+    counts = np.random.default_rng(0).multinomial(32, chances, 2000).astype("f")
+    optimizer, start = nag.averaged_soap(0.01), jnp.zeros(1000)
+
+    def step(carry, count):
+        bias, state = carry
+        update, state = optimizer.update(jax.nn.softmax(bias) - count / 32, state, bias)
+        return (bias + update, state), None
+
+    bias, state = jax.lax.scan(step, (start, optimizer.init(start)), counts)[0]
+    assert chances @ (np.log(chances) - jax.nn.log_softmax(nag.eval_params(state, bias))) < 0.03
 
 
 def test_a_rate_can_be_differentiated():
@@ -340,7 +358,13 @@ def test_many_blocks_under_vmap_do_not_hang_a_cpu():
 
 
 def test_bad_input_names_its_cause():
-    for name, bad in [("b2", 1), ("factor_decay", -0.1), ("tilt", 0.6), ("block_size", 0)]:
+    for name, bad in [
+        ("b2", 1),
+        ("factor_decay", -0.1),
+        ("tilt", 0.6),
+        ("memory", 0),
+        ("block_size", 0),
+    ]:
         with pytest.raises(ValueError, match=name):
             nag.scale_by_soap(**{name: bad})
     for name, bad in [("warmup_steps", -1), ("annealing", 2)]:
