@@ -12,7 +12,7 @@ import nesterov_optax as nag
 from bench.networks import Network, Text
 from bench.search import Choice, doublings
 
-B2 = 0.99
+B2, LONG = 0.99, 2000
 MOMENTA = (0.0, 0.3, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98)
 LADDERS = {
     "rate": doublings(0.5),
@@ -166,7 +166,7 @@ def contenders(network: Network) -> dict[str, Contender]:
         ),
         "AdamW": Contender(adamw, cooled | {"b2": B2}),
     }
-    if network.steps > 2000:  # only the leaders are tuned again for a long run
+    if network.steps > LONG:  # only the leaders are tuned again for a long run
         return {name: everywhere[name] for name in ("averaged_soap", "Muon", "AdamW")}
     if is_text:
         start, saved = adam | {"momentum": 0.85, "b2": B2}, optax.contrib.schedule_free_eval_params

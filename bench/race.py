@@ -1,7 +1,7 @@
 """Optimizers racing on networks, by the validation loss of the point that one would save.
 
 Each has its choices tuned on one seed, and is then judged on three others. The text is that of
-Debian's `bible-kjv`, unless --text names a file. It takes minutes on a GPU, and a day on a CPU.
+Debian's `bible-kjv`, unless --text names a file. It is meant for a GPU.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """What `averaged_soap` costs beside AdamW and Muon: seconds to a loss, compilation and memory.
 
-The tuned choices and the steps come from the log of `bench.race`, which runs what it lacks.
+The tuned choices and the steps come from the log of `bench.race`, which runs what it lacks. On
+a CPU, set OPENBLAS_NUM_THREADS=1.
 """
 
 import argparse

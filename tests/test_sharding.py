@@ -34,11 +34,11 @@ def test_a_momentum_step_adds_no_collective(method, axis_type):
 
 @pytest.mark.parametrize("spec", [P("rows"), P(None, "rows"), P()], ids=str)
 @axis_types
-def test_soap_divides_its_state_and_leaves_the_parameters_sharding(spec, axis_type):
+def test_soap_divides_its_state_and_leaves_the_parameters_sharding(spec, axis_type, x64):
     """The first leaf has a block for each device, and the second's blocks must be divided."""
     generator, mesh = np.random.default_rng(0), devices.make_mesh(axis_type, rows=4)
     start = {"a": generator.normal(size=(16, 16)), "b": generator.normal(size=(8, 4))}
-    start, optimizer = optax.tree.cast(start, "float32"), nag.averaged_soap(0.02, block_size=8)
+    optimizer = nag.averaged_soap(0.02, block_size=8)
     params = {name: devices.placed(mesh, leaf, spec) for name, leaf in start.items()}
     step = jax.jit(stepper(optimizer, devices.loss))
     for init in (optimizer.init, jax.jit(optimizer.init)):
@@ -49,7 +49,7 @@ def test_soap_divides_its_state_and_leaves_the_parameters_sharding(spec, axis_ty
         for leaf in jax.tree.leaves(state.inner_state[0].soap_stacks) if spec else []:
             assert 4 * leaf.addressable_data(0).size == leaf.size
         expected = jax.device_get(run(optimizer, start, 8, devices.loss)[-1][0])
-        chex.assert_trees_all_close(jax.device_get(final), expected, atol=1e-3)
+        chex.assert_trees_all_close(jax.device_get(final), expected, atol=1e-8)
 
 
 def test_soap_on_replicas_under_shard_map():

@@ -73,7 +73,7 @@ def _step(
 ) -> tuple[list[jax.Array], dict[str, Stack]]:
     """The directions and the new stacks. `params` is None without a trust ratio."""
 
-    def each(function: Any, pairs: dict[str, Any], *numbers: jax.Array) -> dict[str, Any]:
+    def each(function: Any, pairs: dict[str, Any], *numbers: Any) -> dict[str, Any]:
         return {name: function(*pair, *numbers) for name, pair in pairs.items()}
 
     stacked = jax.tree.map(gathered, blocks.stacked(gradients, tilt.dtype))
