@@ -7,7 +7,6 @@ import sys
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P

@@ -44,7 +44,7 @@ def _traced_sharding(leaf: jax.Array) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(sharding.mesh.auto_axes))
 
 
-def gathered(array: jax.Array) -> jax.Array:
+def replicated(array: jax.Array) -> jax.Array:
     """`array` on every device, which keeps XLA from handing a sharding through it."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.auto_axes:

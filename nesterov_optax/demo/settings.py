@@ -10,6 +10,7 @@ import optax
 
 import nesterov_optax as nag
 from nesterov_optax._core.trees import Tree
+from nesterov_optax.training.weight_decay import kernels
 
 
 class Defaults(NamedTuple):
@@ -30,8 +31,8 @@ OPTIMIZERS = {
     "nadamw": Defaults(3e-3, 0.05),
     "accelerated_adamw": Defaults(3e-3, 0.05),
     "averaged_adamw": Defaults(3e-3, 0.2, momentum=0.8, schedule="constant", window=0.1),
-    # It warms up and anneals its rate by itself.
-    "averaged_soap": Defaults(0.01, 0.25, 0.65, schedule="constant", warmup=0.0, window=0.25),
+    # It warms up and anneals by itself. Many epochs need a stronger decay than its default.
+    "averaged_soap": Defaults(0.01, 2.0, 0.65, schedule="constant", warmup=0.0, window=0.25),
 }
 
 
@@ -101,14 +102,10 @@ def make_schedule(settings: Settings) -> optax.Schedule:
     )
 
 
-def _kernels(params: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
-
-
 def make_optimizer(settings: Settings) -> optax.GradientTransformation:
     """The optimizer, with clipping before it so that `eval_params` can answer."""
     rate, momentum = make_schedule(settings), settings.momentum
-    decay: dict[str, Tree] = {"weight_decay": settings.weight_decay, "mask": _kernels}
+    decay: dict[str, Tree] = {"weight_decay": settings.weight_decay, "mask": kernels}
     match settings.optimizer:
         case "sgd":
             method = nag.sgd(rate, **decay)

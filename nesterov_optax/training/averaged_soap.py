@@ -18,14 +18,10 @@ from nesterov_optax._core.vectors import combine
 from nesterov_optax.schedules import window
 from nesterov_optax.training.averaging import average
 from nesterov_optax.training.soap import scale_by_soap
-from nesterov_optax.training.weight_decay import plus, weight_decay_rule
+from nesterov_optax.training.weight_decay import kernels, plus, weight_decay_rule
 
 _NOMINAL_STEP = 100  # where the rate is `learning_rate`, which puts it on the scale of AdamW's
 _ANNEALING = Range(lambda x: (x >= 0) & (x <= 1), "in [0, 1], such as 0.4")
-
-
-def _kernels(params: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
 def _scale_by_annealed_rate(
@@ -39,7 +35,7 @@ def _scale_by_annealed_rate(
     rate_at = schedule("learning_rate", learning_rate, NONNEGATIVE)
     warmup_steps = number("warmup_steps", warmup_steps, NONNEGATIVE)
     annealing = number("annealing", annealing, _ANNEALING)
-    decay_terms = weight_decay_rule(weight_decay, _kernels if mask is None else mask)
+    decay_terms = weight_decay_rule(weight_decay, kernels if mask is None else mask)
 
     def init(params: Tree) -> optax.ScaleByScheduleState:
         return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))

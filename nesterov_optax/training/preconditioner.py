@@ -120,7 +120,6 @@ def _relative(values: jax.Array) -> jax.Array:
     return values / values.mean(-1, keepdims=True)
 
 
-@jax.jit
 def _eigh(matrices: jax.Array) -> Any:
     def at_once(matrices: jax.Array) -> Any:
         return jnp.linalg.eigh(matrices, symmetrize_input=False)

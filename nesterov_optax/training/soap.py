@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from nesterov_optax._core.hyperparameters import MOMENTUM, Range, is_traced, number, whole_number
-from nesterov_optax._core.sharding import gathered, keeping_shardings, spread_zeros
+from nesterov_optax._core.sharding import keeping_shardings, replicated, spread_zeros
 from nesterov_optax._core.tracing import run_if
 from nesterov_optax._core.trees import (
     Scalar,
@@ -62,8 +62,9 @@ def _check_shapes(blocks: Blocks, stacks: Any) -> None:
         ) from None
 
 
+@functools.partial(jax.jit, static_argnums=0)  # or a plain call would compile each operation
 def _step(
-    blocks: Blocks,
+    block_size: int,
     gradients: list[jax.Array],
     stacks: dict[str, Stack],
     params: Tree,
@@ -76,7 +77,8 @@ def _step(
     def each(function: Any, pairs: dict[str, Any], *numbers: Any) -> dict[str, Any]:
         return {name: function(*pair, *numbers) for name, pair in pairs.items()}
 
-    stacked = jax.tree.map(gathered, blocks.stacked(gradients, tilt.dtype))
+    blocks = Blocks(gradients, block_size)
+    stacked = jax.tree.map(replicated, blocks.stacked(gradients, tilt.dtype))
     pairs = each(preconditioner.observed, {k: (stacked[k], stacks[k]) for k in stacks}, newest)
     pairs, _ = run_if(is_due, functools.partial(each, preconditioner.turned), pairs)
     directions, stacks = unzipped(each(preconditioner.scaled, pairs, newest, tilt), stacked)
@@ -84,7 +86,7 @@ def _step(
         weights = blocks.stacked(jax.tree.leaves(params), tilt.dtype)
         directions = jax.tree.map(preconditioner.trusted, directions, weights)
     directions = preconditioner.tilted_across_blocks(directions, stacks, tilt)
-    return blocks.unstacked(jax.tree.map(gathered, directions), gradients), stacks
+    return blocks.unstacked(jax.tree.map(replicated, directions), gradients), stacks
 
 
 def scale_by_soap(
@@ -174,7 +176,7 @@ def scale_by_soap(
         forgetful = jnp.maximum(moment, 1 / (1 + jnp.asarray(memory, real) * (steps - 1)))
         numbers = preconditioner.Newest(factor, moment, forgetful), jnp.asarray(tilt, real), is_due
         leaves, stacks = keeping_shardings(
-            functools.partial(_step, blocks), (leaves, state.soap_stacks), weights, *numbers
+            functools.partial(_step, size), (leaves, state.soap_stacks), weights, *numbers
         )
         wait = jnp.minimum(jnp.sqrt(steps + 0.5), _LONGEST_WAIT).astype(count.dtype)
         next_turn = jnp.where(is_due, count + wait, state.soap_next_turn)

@@ -42,6 +42,11 @@ def weight_decay_rule(
     return terms
 
 
+def kernels(params: Tree) -> Tree:
+    """The mask of the leaves with two or more axes."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
 def plus(leaf: jax.Array, term: jax.Array | None) -> jax.Array:
     """Adds a leaf of `weight_decay_rule`'s result."""
     if term is None:
