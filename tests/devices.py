@@ -58,10 +58,10 @@ def check_sharded_parameters(method, axis_type):
         iterate = jax.jit(nag.eval_params)(state, final)
     by_shape = {leaf.shape: leaf.sharding for leaf in params.values()}
     for leaf in jax.tree.leaves((initial, state, final, iterate)):
-        if leaf.shape in by_shape:
-            assert leaf.sharding.is_equivalent_to(by_shape[leaf.shape], leaf.ndim)
-        else:
+        if method is AVERAGED_SOAP and leaf.shape not in by_shape:  # its stacks of blocks
             assert leaf.ndim == 0 or not leaf.sharding.is_fully_replicated
+        elif leaf.ndim:
+            assert leaf.sharding.is_equivalent_to(by_shape[leaf.shape], leaf.ndim)
     atol = 2e-4 if method is AVERAGED_SOAP else 1e-5  # it scales up rounding where the rank is low
     chex.assert_trees_all_close(gathered(mesh, iterate), expected, rtol=1e-4, atol=atol)
 

@@ -109,6 +109,11 @@ def largest(tree: Tree) -> jax.Array:
     return jax.tree.reduce(jnp.maximum, jax.tree.map(of_leaf, tree), jnp.zeros((), dtype))
 
 
+def squared(x: jax.Array) -> jax.Array:
+    """|x|² of each entry, real or complex."""
+    return (x * jnp.conj(x)).real
+
+
 def root(squares: jax.Array) -> jax.Array:
     """The square root, with derivative 0 at 0."""
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--weight-decay",
         type=flags.nonnegative,
         metavar="DECAY",
-        help=f"on kernels only, and decoupled for Adam and SOAP"
+        help="on kernels only, and decoupled for Adam and SOAP"
         f" (default: {per_optimizer('weight_decay')})",
     )
     add(

@@ -312,10 +312,6 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def squared(x: jax.Array) -> jax.Array:
-    return (x * jnp.conj(x)).real
-
-
 def with_length(x: jax.Array, length: jax.Array, wanted: jax.Array) -> jax.Array:
     """Rescales `x` from `length` to `wanted`."""
     return x / jnp.where(length == 0, 1, length).astype(x.dtype) * wanted.astype(x.dtype)

@@ -14,6 +14,7 @@ from nesterov_optax._core.trees import (
     Tree,
     scalar_dtype,
 )
+from nesterov_optax._core.vectors import squared
 from nesterov_optax.prox.base import (
     Prox,
     Separable,
@@ -23,7 +24,6 @@ from nesterov_optax.prox.base import (
     refuse_complex,
     sequences,
     shrink,
-    squared,
     static,
 )
 

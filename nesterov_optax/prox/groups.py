@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, is_traced, numbers
 from nesterov_optax._core.trees import Scalar, Tree, scalar_dtype
-from nesterov_optax._core.vectors import ratio, root
+from nesterov_optax._core.vectors import ratio, root, squared
 from nesterov_optax.prox.base import (
     Axis,
     Prox,
@@ -22,7 +22,6 @@ from nesterov_optax.prox.base import (
     fitted,
     sequences,
     shrink,
-    squared,
     static,
     whole_axis,
 )

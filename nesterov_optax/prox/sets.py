@@ -17,7 +17,7 @@ from nesterov_optax._core.trees import (
     scalar_dtype,
     working_dtype,
 )
-from nesterov_optax._core.vectors import ratio, root
+from nesterov_optax._core.vectors import ratio, root, squared
 from nesterov_optax.prox.base import (
     Axis,
     Prox,
@@ -26,7 +26,6 @@ from nesterov_optax.prox.base import (
     largest_of,
     refuse_complex,
     sequences,
-    squared,
     static,
     total_of,
     with_length,

@@ -23,7 +23,7 @@ from nesterov_optax._core.trees import (
     widened,
     zeros,
 )
-from nesterov_optax._core.vectors import between, combine, root
+from nesterov_optax._core.vectors import between, combine, root, squared
 from nesterov_optax.training.average_states import PointAverageState
 from nesterov_optax.training.averaging import Averaging, lagged
 from nesterov_optax.training.weight_decay import plus, weight_decay_rule
@@ -97,8 +97,7 @@ def averaged_adamw(
         ) -> Any:
             point = between(point, param, turn.wait(weight, point))
             gradient = given.astype(point.dtype)
-            squares = (gradient * jnp.conj(gradient)).real
-            moment = combine((behind(point, b2), moment), (1 - b2, squares))
+            moment = combine((behind(point, b2), moment), (1 - b2, squared(gradient)))
 
             def move(size: jax.Array) -> Any:
                 divisor = (size + jnp.asarray(eps, size.dtype)).astype(gradient.dtype)

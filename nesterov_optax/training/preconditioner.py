@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nesterov_optax._core.vectors import squared
+
 _DAMPING = 0.1  # of a factor's eigenvalues, as a share of their mean
 _FLOOR = 1e-3  # of second moments, likewise: rounding noise must not be scaled up
 # The trust ratio is 1 for weights of the nominal size. The least size lets zeros move.
@@ -60,7 +62,7 @@ def turned(rotated: jax.Array, stack: Stack) -> tuple[jax.Array, Stack]:
         return turn, Side(jnp.matmul(side.basis, turn, precision="highest"), factor)
 
     (left, right), sides = zip(*map(diagonalized, stack.sides), strict=True)
-    moment = _squared(left).mT @ stack.second_moment @ _squared(right)
+    moment = squared(left).mT @ stack.second_moment @ squared(right)
     return _adjoint(left) @ rotated @ right, Stack(moment, sides)
 
 
@@ -69,7 +71,7 @@ def scaled(
 ) -> tuple[jax.Array, Stack]:
     """The direction, out of the bases again, and the second moment with this gradient."""
     weight = newest.matrix_moment if stack.sides else newest.vector_moment
-    moment = stack.second_moment + weight * (_squared(rotated) - stack.second_moment)
+    moment = stack.second_moment + weight * (squared(rotated) - stack.second_moment)
     stack = stack._replace(second_moment=moment)
     if not stack.sides:
         return _times(jax.lax.rsqrt(moment + _tiny(moment)), rotated), stack
@@ -87,7 +89,7 @@ def scaled(
 def trusted(direction: jax.Array, params: jax.Array) -> jax.Array:
     """Each block times a power of its trust ratio."""
     axes = tuple(range(1, params.ndim))
-    size, length = (_squared(x).mean(axes, keepdims=True) for x in (params, direction))
+    size, length = (squared(x).mean(axes, keepdims=True) for x in (params, direction))
     size = (size + _LEAST_SIZE**2) / _NOMINAL_SIZE**2
     return _times(size ** (_TRUST / 2) * (length + _tiny(length)) ** (-_TRUST / 2), direction)
 
@@ -133,10 +135,6 @@ def _eigh(matrices: jax.Array) -> Any:
 
 def _adjoint(matrices: jax.Array) -> jax.Array:
     return matrices.mT.conj()
-
-
-def _squared(array: jax.Array) -> jax.Array:
-    return (array * array.conj()).real
 
 
 def _times(weight: jax.Array, array: jax.Array) -> jax.Array:
