@@ -13,8 +13,8 @@ from nesterov_optax.diagnostics import (
     trajectory,
 )
 from nesterov_optax.points.accessors import eval_params, lookahead_params
-from nesterov_optax.solve.minimize import minimize
-from nesterov_optax.solve.path import path
+from nesterov_optax.solve.call.minimize import minimize
+from nesterov_optax.solve.call.path import path
 from nesterov_optax.solve.result import (
     BadStartError,
     ConvergenceError,

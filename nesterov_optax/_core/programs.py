@@ -69,9 +69,32 @@ class Program:
             if eqn.primitive.name != "dot_general" and not inner_jaxprs(eqn):
                 yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
 
+    def footprint(self) -> tuple[int, int]:
+        """The entries of the largest array that it reads, and of the largest that its arguments move."""
+        return _footprint(self.code, len(self.captured))
+
     def reads_last_argument(self) -> bool:
         jaxpr = self.code.jaxpr
         return bool(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1])
+
+
+@functools.lru_cache(maxsize=CACHED_PROGRAMS)
+def _footprint(code: _Code, captured: int) -> tuple[int, int]:
+    inputs = code.jaxpr.invars
+    moving = set(inputs[captured:])
+    for eqn in code.jaxpr.eqns:
+        if any(not isinstance(x, core.Literal) and x in moving for x in eqn.invars):
+            inner = (e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
+            moving.update(x for e in (eqn, *inner) for x in e.outvars)
+    sizes = ([getattr(x.aval, "size", 1) for x in part] for part in (inputs[:captured], moving))
+    return tuple(max(part, default=1) for part in sizes)  # type: ignore[return-value]
+
+
+def programs_in(tree: Tree) -> list[Program]:
+    def is_program(node: Any) -> bool:
+        return isinstance(node, Program)
+
+    return [*filter(is_program, jax.tree.leaves(tree, is_program))]
 
 
 def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> Program:

@@ -5,7 +5,7 @@ which an Explicit mesh would refuse.
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import optax
 from nesterov_optax._core.trees import Scalar, Tree, cast, scalar_dtype, working_dtype
 
 _SHORT = 2048
+_Tree = TypeVar("_Tree")
 
 
 def combine(*terms: tuple[Scalar, Tree]) -> Tree:
@@ -55,6 +56,17 @@ def chosen(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(
         lambda a, b: jnp.where(_leading(condition, b), a.astype(b.dtype), b), if_true, if_false
     )
+
+
+def choose(condition: Any, if_true: _Tree, if_false: _Tree) -> _Tree:
+    """One of two like trees, by one condition. A leaf that they share costs nothing."""
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+
+    def pick(a: Any, b: Any) -> Any:
+        return a if a is b else jnp.where(condition, a, b)
+
+    return jax.tree.map(pick, if_true, if_false)  # type: ignore[no-any-return]
 
 
 def _leading(numbers: jax.Array, leaf: jax.Array) -> jax.Array:
@@ -127,7 +139,8 @@ def ratio(above: Scalar, below: jax.Array, otherwise: Scalar) -> jax.Array:
 def first_that_holds(*cases: tuple[jax.Array, Scalar], otherwise: jax.Array) -> jax.Array:
     """`jnp.select` with each condition beside its value, and without its reduction."""
     for condition, value in reversed(cases):
-        otherwise = jnp.where(condition, value, otherwise)
+        # An enumeration's member would not be weakly typed.
+        otherwise = jnp.where(condition, int(value) if isinstance(value, int) else value, otherwise)
     return otherwise
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from nesterov_optax._core.hyperparameters import NONNEGATIVE, numbers
@@ -24,7 +25,6 @@ from nesterov_optax._core.trees import (
     leaf_name,
     scalar_dtype,
     widened,
-    working_dtype,
 )
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -62,6 +62,19 @@ class Separable(NamedTuple):
     lower: Any = None
     upper: Any = None
     l1_below: Any = None  # takes the place of `l1` where x < 0
+
+
+class Grouped(NamedTuple):
+    """h on a leaf: a separable part, plus a strength times the norm of each group."""
+
+    entrywise: Separable
+    labels: jax.Array  # of each entry's group, from 0 to the leaf's size
+    strengths: jax.Array  # of each entry's group
+
+
+def places(x: jax.Array) -> jax.Array:
+    """The flat index of each entry, in its dtype."""
+    return jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -128,9 +141,14 @@ class Prox:
         """Whether h is piecewise linear on real numbers, and takes a scale for each entry."""
         return False
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        """For a polyhedral h, arrays with an entry that crosses 0 at each of its kinks."""
-        return jax.tree.leaves(params)
+    def holds_entries(self) -> bool:
+        """Whether it holds entries or groups still, each whatever the others do."""
+        return False
+
+    def grouped(self, params: Tree) -> list[Grouped]:
+        """h on each leaf, if it `holds_entries`."""
+        pairs = zip(self.separable(params) or (), jax.tree.leaves(params), strict=True)
+        return [Grouped(h, places(x), jnp.zeros_like(x)) for h, x in pairs]
 
     def ignores_layout(self) -> bool:
         """Whether h stays the same when the leaves are joined into one vector."""
@@ -166,24 +184,32 @@ class Multiple(Prox):
     def resolved(self, params: Tree) -> Prox:
         return Multiple(self.operator.resolved(params), self.factor)
 
+    def _multiplied(self, h: Separable, params: Tree) -> Separable:
+        strengths = {name: getattr(h, name) for name in ("l1", "l2", "l1_below")}
+        return h._replace(**jax.tree.map(lambda x: self._times(x, params), strengths))
+
     def separable(self, params: Tree) -> list[Separable] | None:
         forms = self.operator.separable(params)
         if forms is None:
             return None
 
-        def multiplied(h: Separable) -> Separable:
-            strengths = {name: getattr(h, name) for name in ("l1", "l2", "l1_below")}
-            return h._replace(**jax.tree.map(lambda x: self._times(x, params), strengths))
-
         # Leaves that share a form go on sharing it, which lets `minimize` keep it as scalars.
-        products = {key: multiplied(h) for key, h in {id(h): h for h in forms}.items()}
+        products = {
+            key: self._multiplied(h, params) for key, h in {id(h): h for h in forms}.items()
+        }
         return [products[id(h)] for h in forms]
 
     def is_polyhedral(self) -> bool:
         return self.operator.is_polyhedral()
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        return self.operator.slacks(params)
+    def holds_entries(self) -> bool:
+        return self.operator.holds_entries()
+
+    def grouped(self, params: Tree) -> list[Grouped]:
+        return [
+            Grouped(self._multiplied(h, params), labels, self._times(strengths, params))
+            for h, labels, strengths in self.operator.grouped(params)
+        ]
 
     def ignores_layout(self) -> bool:
         return self.operator.ignores_layout()
@@ -287,24 +313,10 @@ def _refuse_ambiguous(noted: Sequences, params: Tree) -> None:
             )
 
 
-def joined(tree: Tree) -> jax.Array:
-    """All entries of all leaves, in one vector."""
-    leaves = jax.tree.leaves(tree)
-    dtype = working_dtype(*(leaf.dtype for leaf in leaves))
-    return jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves] or [jnp.zeros(0, dtype)])
-
-
-def split_like(vector: jax.Array, tree: Tree) -> Tree:
-    """Undoes `joined`."""
-    leaves, structure = jax.tree.flatten(tree)
-    parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
-    return jax.tree.unflatten(
-        structure,
-        [
-            (part if is_complex(leaf.dtype) else part.real).astype(leaf.dtype).reshape(leaf.shape)
-            for part, leaf in zip(parts, leaves, strict=True)
-        ],
-    )
+def joined(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    """All entries in one vector, and the way back. The leaves may have different dtypes."""
+    with jax.numpy_dtype_promotion("standard"):
+        return ravel_pytree(tree)
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:

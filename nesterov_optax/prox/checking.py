@@ -13,7 +13,7 @@ import numpy as np
 
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.trees import Tree, inexact_arrays, is_complex, precision, widened
-from nesterov_optax.prox.base import Prox, checked, joined, split_like
+from nesterov_optax.prox.base import Prox, checked, joined
 from nesterov_optax.prox.parts import ByLeaf
 
 _ROUNDING = 64  # eps: what a factorization or a long sum may lose
@@ -47,14 +47,15 @@ def check(operator: Prox, params: Tree) -> None:
             if part is not None:
                 check(part, x)
         return
-    if not (like := np.asarray(joined(params))).size:
+    like, split = joined(params)
+    if not (like := np.asarray(like)).size:
         return
     jax.eval_shape(lambda x: operator.apply(x, 0.0), params)  # raises if they do not fit
 
     @jax.jit
     def answer(z: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        moved = operator.apply(split_like(z, params), step)
-        return joined(moved), operator.value(moved)
+        moved = operator.apply(split(z), step)
+        return joined(moved)[0], operator.value(moved)
 
     def apply(z: Any, step: float) -> _Answer:
         point, value = answer(z.astype(like.dtype), np.asarray(step, like.real.dtype))

@@ -103,16 +103,6 @@ def separable_terms(h: Separable, x: jax.Array) -> list[jax.Array]:
     return lasso + ([] if h.l2 is None else [h.l2 * squared(x) / 2])
 
 
-def bends_at_zero(h: Separable) -> Any:
-    return h.l1 > 0 if h.l1_below is None else h.l1 + h.l1_below > 0
-
-
-def separable_slacks(h: Separable, u: jax.Array, scale: Scalar = 1.0) -> list[jax.Array]:
-    """The way from each kink of u ↦ h(scale·u) to u."""
-    slacks = [] if h.l1 is None else [jnp.where(bends_at_zero(h), u, 0)]
-    return slacks + ([] if h.lower is None else [u - h.lower / scale, u - h.upper / scale])
-
-
 def _soft_threshold(x: jax.Array, threshold: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return shrink(x, jnp.abs(x), threshold)
@@ -156,8 +146,8 @@ class _Entrywise(Prox):
     def is_polyhedral(self) -> bool:
         return self._form(lambda name, value: 0.0).l2 is None
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        return [s for x in jax.tree.leaves(params) for s in separable_slacks(self._fitted_to(x), x)]
+    def holds_entries(self) -> bool:
+        return True
 
 
 class L1(_Entrywise):

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from nesterov_optax._core.hyperparameters import Range, is_traced, numbers
 from nesterov_optax._core.tracing import enable_x64
 from nesterov_optax._core.trees import Tree, epsilon, working_dtype
-from nesterov_optax.prox.base import Prox, joined, product, refuse_complex, split_like
+from nesterov_optax.prox.base import Prox, joined, product, refuse_complex
 
 _FINITE = Range(lambda x: abs(x) < np.inf, "finite")
 _DEPENDENT = 16  # eps of a row's length: with less left beside the others, it is their combination
@@ -83,7 +83,7 @@ class Affine(Prox):
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
         refuse_complex(u, "`prox.affine`")
-        x = joined(u)
+        x, split = joined(u)
         if np.shape(self.matrix)[-1] != x.size:
             raise ValueError(
                 f"`matrix` has {np.shape(self.matrix)[-1]} columns, but the parameters have"
@@ -93,7 +93,7 @@ class Affine(Prox):
             lambda a: jnp.asarray(a, x.dtype), (self.matrix, self.target, self.kept, self.factors)
         )
         if not all(isinstance(d, float) for d in jax.tree.leaves(scale)):
-            factors = _factorized(matrix * joined(scale), kept)
+            factors = _factorized(matrix * joined(scale)[0], kept)
         else:
             factors = (
                 _factorized(matrix, kept) if factors is None else _known(matrix, kept, factors)
@@ -101,13 +101,10 @@ class Affine(Prox):
         # Where the equations leave one point, rounding must not pass for a free direction.
         x = jnp.where(jnp.sum(kept) == x.size, 0 * x, x)
         excess = product(x, factors.basis) - factors.coordinates(target)
-        return split_like(x - product(factors.basis, excess), u)
+        return split(x - product(factors.basis, excess))
 
     def is_polyhedral(self) -> bool:
         return True
-
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        return []
 
 
 def _sizes(matrix: jax.Array, axis: int) -> jax.Array:

@@ -15,11 +15,13 @@ from nesterov_optax._core.trees import Scalar, Tree, scalar_dtype
 from nesterov_optax._core.vectors import ratio, root, squared
 from nesterov_optax.prox.base import (
     Axis,
+    Grouped,
     Prox,
     Separable,
     Sequences,
     check_axis,
     fitted,
+    places,
     sequences,
     shrink,
     static,
@@ -126,6 +128,30 @@ class _Labels:
         return np.frombuffer(self.ranks, np.int32)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Members:
+    """As `_Slices`, for a vector whose groups are traced, and has a strength for each entry."""
+
+    ids: jax.Array
+
+    def strengths(self, strength: Any, x: jax.Array) -> jax.Array:
+        return self.maxima(strength)
+
+    def sums(self, x: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(x, self.ids, len(x))
+
+    def maxima(self, x: jax.Array) -> jax.Array:
+        return jax.ops.segment_max(x, self.ids, len(x))
+
+    def spread(self, by_group: jax.Array) -> jax.Array:
+        return by_group.at[self.ids].get(mode="promise_in_bounds")
+
+
+def of_entries(labels: jax.Array, strengths: jax.Array) -> Prox:
+    """The group lasso on a short vector, from the label and strength of each entry's group."""
+    return GroupL2(strengths, _Members(jnp.argmax(labels[:, None] == labels[None], axis=1)))
+
+
 def _labelled(groups: Any, axis: int, name: str, strength: Any) -> _Labels:
     if is_traced(groups):
         raise TypeError("`groups` is compiled in, so it cannot be traced. Close over it.")
@@ -150,7 +176,7 @@ def _labelled(groups: Any, axis: int, name: str, strength: Any) -> _Labels:
 
 class GroupL2(Prox):
     strength: Any
-    groups: _Slices | _Labels = static()
+    groups: _Slices | _Labels | _Members = static()
     sequences: Sequences = static(default=())
 
     def _norms(self, x: jax.Array) -> jax.Array:
@@ -176,6 +202,17 @@ class GroupL2(Prox):
 
         return jax.tree.map(of_leaf, u, scale)
 
+    def holds_entries(self) -> bool:
+        return True
+
+    def grouped(self, params: Tree) -> list[Grouped]:
+        def of_leaf(x: jax.Array) -> Grouped:
+            numbers = self.groups.maxima(places(x)), self.groups.strengths(self.strength, x)
+            spread = (jnp.broadcast_to(self.groups.spread(each), x.shape) for each in numbers)
+            return Grouped(Separable(), *spread)
+
+        return [*map(of_leaf, jax.tree.leaves(params))]
+
 
 class SparseGroup(Prox):
     l1: Any
@@ -193,3 +230,10 @@ class SparseGroup(Prox):
         # Shrinking a group keeps its signs, whatever the scales, so the two operators compose.
         sparse = jax.tree.map(lambda x, d: apply_separable(self._lasso(x), x, step, d), u, scale)
         return self.group_l2.apply_scaled(sparse, step, scale)
+
+    def holds_entries(self) -> bool:
+        return True
+
+    def grouped(self, params: Tree) -> list[Grouped]:
+        pairs = zip(self.group_l2.grouped(params), jax.tree.leaves(params), strict=True)
+        return [form._replace(entrywise=self._lasso(x)) for form, x in pairs]

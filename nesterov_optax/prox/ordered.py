@@ -19,7 +19,6 @@ from nesterov_optax.prox.base import (
     refuse_complex,
     sequences,
     shared,
-    split_like,
     static,
     whole_axis,
 )
@@ -97,9 +96,6 @@ class _AlongAxis(Prox):
     def is_polyhedral(self) -> bool:
         return True
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        return [jnp.diff(x, axis=check_axis(self.axis, x)[0]) for x in jax.tree.leaves(params)]
-
 
 class TotalVariation(_AlongAxis):
     strength: Any
@@ -109,8 +105,10 @@ class TotalVariation(_AlongAxis):
         return fitted("strength", self.strength, x, self.axis)
 
     def _terms(self, params: Tree) -> list[jax.Array]:
-        pairs = zip(jax.tree.leaves(params), self.slacks(params), strict=True)
-        return [self._strength(x) * jnp.abs(differences) for x, differences in pairs]
+        return [
+            self._strength(x) * jnp.abs(jnp.diff(x, axis=check_axis(self.axis, x)[0]))
+            for x in jax.tree.leaves(params)
+        ]
 
     def _costs(self, x: jax.Array, step: jax.Array, unit: Scalar) -> tuple[Any, Any]:
         return (step * (unit * self._strength(x)),) * 2
@@ -145,30 +143,22 @@ class SortedL1(Prox):
         return jnp.asarray(self.strengths, scalar_dtype(x))[::-1]
 
     def _terms(self, params: Tree) -> list[jax.Array]:
-        x = joined(params)
+        x, _ = joined(params)
         return [self._ascending(x) * jnp.sort(jnp.abs(x))]
 
     def apply_scaled(self, u: Tree, step: jax.Array, scale: Tree) -> Tree:
-        x = joined(u)
+        x, split = joined(u)
         thresholds = self._ascending(x)
         if not x.size:
             return u
         if all(isinstance(d, float) for d in jax.tree.leaves(scale)):
-            return split_like(
-                _sorted_threshold(x, step.astype(thresholds.dtype) * thresholds, None), u
-            )
-        d = joined(scale)
+            return split(_sorted_threshold(x, step.astype(thresholds.dtype) * thresholds, None))
+        d, _ = joined(scale)
         unit = jnp.max(d)
-        return split_like(
-            _sorted_threshold(x, step.astype(d.dtype) * (unit * thresholds), d / unit), u
-        )
+        return split(_sorted_threshold(x, step.astype(d.dtype) * (unit * thresholds), d / unit))
 
     def is_polyhedral(self) -> bool:
         return True
-
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        x = joined(params)
-        return [x, jnp.diff(jnp.sort(jnp.abs(x)))]
 
     def ignores_layout(self) -> bool:
         return True

@@ -8,9 +8,11 @@ from jax.typing import ArrayLike
 
 from nesterov_optax._core.trees import Tree, inexact_arrays, leaf_name, widened
 from nesterov_optax.prox.base import (
+    Grouped,
     Prox,
     Separable,
     checked,
+    places,
     static,
 )
 
@@ -99,5 +101,13 @@ class ByLeaf(Prox):
         parts = jax.tree.leaves(self.parts, is_leaf=_is_part)
         return self.choose is None and all(part is None or part.is_polyhedral() for part in parts)
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        return [s for part, x in self.paired(params)[1] if part for s in part.slacks(x)]
+    def holds_entries(self) -> bool:
+        parts = jax.tree.leaves(self.parts, is_leaf=_is_part)
+        return self.choose is None and all(part is None or part.holds_entries() for part in parts)
+
+    def grouped(self, params: Tree) -> list[Grouped]:
+        def of(part: Prox | None, tree: Tree) -> list[Grouped]:
+            free = (Grouped(Separable(), places(x), 0 * x) for x in jax.tree.leaves(tree))
+            return list(free) if part is None else part.grouped(tree)
+
+        return [form for pair in self.paired(params)[1] for form in of(*pair)]

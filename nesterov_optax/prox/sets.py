@@ -147,10 +147,6 @@ class CappedSimplex(Simplex):
                     f" {np.min(room):g}, which is less than `total`={self.size}."
                 )
 
-    def slacks(self, params: Tree) -> list[jax.Array]:
-        leaves = jax.tree.leaves(params)
-        return leaves + [x - fitted("upper", self.upper, x) for x in leaves]
-
     def ignores_layout(self) -> bool:
         return super().ignores_layout() and np.ndim(self.upper) == 0
 

@@ -21,7 +21,6 @@ from nesterov_optax.prox.base import (
     least,
     product,
     shared,
-    split_like,
 )
 
 _ROUNDING = 4  # eps·√n of the largest singular value: what rounding may leave of one that is 0
@@ -213,21 +212,21 @@ def _differentiable(
     It solves a system whose matrix is the identity in value, so it costs nothing until that matrix
     is differentiated. A nested `custom_jvp` would be dropped in reverse mode.
     """
-    known = (tangent, tangents)
+    known, split = joined((tangent, tangents))
 
     def system(unknowns: jax.Array) -> jax.Array:
-        result, changes = split_like(unknowns, known)
+        result, changes = split(unknowns)
         moving, still = (
             jax.jvp(function, at, changes)[1] for at in (primals, jax.lax.stop_gradient(primals))
         )
-        return joined((result - (moving - still), changes))
+        return joined((result - (moving - still), changes))[0]
 
     def solve(_: Any, right_side: jax.Array) -> jax.Array:
         return right_side
 
     # One vector, because JAX cannot transpose a system with a part that is known to be 0.
-    solution = jax.lax.custom_linear_solve(system, joined(known), solve, solve)
-    result: jax.Array = split_like(solution, known)[0]
+    solution = jax.lax.custom_linear_solve(system, known, solve, solve)
+    result: jax.Array = split(solution)[0]
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nesterov_optax._core.programs import Program
 from nesterov_optax._core.trees import DType, Tree, scalar_dtype, working_dtype
 from nesterov_optax.solve.result import Path, Result
-from nesterov_optax.solve.terms import Term
+from nesterov_optax.solve.terms.term import Term
 
 _Outcome = TypeVar("_Outcome", Result, Path)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nesterov_optax._core.linear_algebra import eigh
 from nesterov_optax._core.vectors import squared
 
 _DAMPING = 0.1  # of a factor's eigenvalues, as a share of their mean
@@ -123,14 +124,8 @@ def _relative(values: jax.Array) -> jax.Array:
 
 
 def _eigh(matrices: jax.Array) -> Any:
-    def at_once(matrices: jax.Array) -> Any:
-        return jnp.linalg.eigh(matrices, symmetrize_input=False)
-
-    # On a CPU, jaxlib's batched LAPACK calls wait for each other's threads, and can hang for ever.
-    in_turn = jax.vmap(jax.custom_batching.sequential_vmap(at_once))
     # Equal eigenvalues are the rule here, and their vectors have no derivative.
-    matrices = jax.lax.stop_gradient(matrices)
-    return jax.lax.platform_dependent(matrices, cpu=in_turn, default=at_once)
+    return jax.vmap(eigh)(jax.lax.stop_gradient(matrices))
 
 
 def _adjoint(matrices: jax.Array) -> jax.Array:

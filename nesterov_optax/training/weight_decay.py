@@ -66,7 +66,7 @@ def _selection(mask: Any, params: Tree) -> Tree:
         if np.ndim(flag) or not (is_traced(flag) or np.asarray(flag).item() in (True, False)):
             raise ValueError(f"`mask` selects whole leaves: give each a boolean, not {flag!r}.")
     try:
-        return jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, params)
+        return jax.tree.broadcast(mask, params)
     except ValueError as error:
         raise ValueError(
             f"`mask` must have the structure of `params`, or of a prefix of it. {error}"

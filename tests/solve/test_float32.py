@@ -56,8 +56,9 @@ def test_a_plateau_of_rounding_is_not_a_minimum():
         np.array([109.0, 149, 149, 191, 213, 224]),
     )  # NIST's BoxBOD
     loss = lambda b: jnp.sum((b[0] * (1 - jnp.exp(-b[1] * x)) - y) ** 2)  # noqa: E731
-    assert_allclose(minimize(loss, np.array([100, 0.75])).params, [213.80941, 0.54723749], 1e-4)
-    assert not minimize(loss, np.ones(2), throw=False).converged
+    for start in ([100, 0.75], [1.0, 1]):
+        assert_allclose(minimize(loss, np.array(start)).params, [213.80941, 0.54723749], 1e-4)
+    assert not minimize(loss, np.array([1.0, 30]), throw=False).converged
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])

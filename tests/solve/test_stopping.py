@@ -155,10 +155,10 @@ def test_converged_means_within_tol():
 
 
 def test_a_spent_budget_keeps_the_best_point():
-    with pytest.raises(nag.ConvergenceError, match="MAX_STEPS after 12 steps") as raised:
-        solve(ZEROS, max_steps=12)
+    with pytest.raises(nag.ConvergenceError, match="MAX_STEPS after 2 steps") as raised:
+        solve(ZEROS, max_steps=2)
     result = raised.value.result
-    assert (result.status, result.steps, result.converged) == (Status.MAX_STEPS, 12, False)
+    assert (result.status, result.steps, result.converged) == (Status.MAX_STEPS, 2, False)
     assert result.value == pytest.approx(squares(result.params))
     assert squares(SOLUTION) < result.value < squares(ZEROS)
 

@@ -110,7 +110,7 @@ def test_degenerate_data(x64):
         assert lowest - 1e-3 <= median(y).params["level"] <= highest + 1e-3
     with pytest.raises(nag.BadStartError):
         median(np.array([1.0, 2, 3, np.nan]))
-    assert median(np.array([1.0, 2, 4, 8]), 0.6, max_steps=3, throw=False).status == 1
+    assert median(np.array([1.0, 2, 4, 8]), 0.6, max_steps=0, throw=False).status == 1
 
 
 def test_terms_take_sparse_data_through_args(x64):

@@ -14,7 +14,7 @@ from nesterov_optax._core.jaxprs import equations
 from nesterov_optax._core.precision.choice import Precision, Single, x64_is_on
 from nesterov_optax._core.precision.folding import folded
 from nesterov_optax._core.precision.widening import FOREIGN, widened
-from nesterov_optax._core.programs import Program
+from nesterov_optax._core.programs import Program, programs_in
 from nesterov_optax._core.trees import Tree
 
 Adapt: TypeAlias = Callable[[Tree], Tree]  # converts the data that a function is about to get
@@ -46,7 +46,7 @@ def read(precision: Precision, trace: Trace, params: Tree) -> Reading:
         traced, traced_with_x64 = original, x64
     else:
         traced_with_x64 = precision.x64
-    if precision.single is None and any(_rounds(x.code) for x in _programs(traced)):
+    if precision.single is None and any(_rounds(x.code) for x in programs_in(traced)):
         precision = Precision(Single.CALLBACK, x64)
     if precision.single is None:
         return Reading(precision, _map(lambda x: widened(x, traced_with_x64), traced), original)
@@ -71,7 +71,7 @@ def _own(
             traced = trace(params, functools.partial(_adapted, precision))
     except Exception:  # if it was not for a dtype, the caller's trace raises it again
         return None
-    if any(_names(x.code) & _READS_FLAG for x in _programs(traced)):
+    if any(_names(x.code) & _READS_FLAG for x in programs_in(traced)):
         return None
     is_broken = _has_broken_rule(traced) and not _has_broken_rule(callers())
     return None if is_broken else traced
@@ -95,16 +95,12 @@ def _is_program(node: Any) -> bool:
     return isinstance(node, Program)
 
 
-def _programs(tree: Tree) -> list[Program]:
-    return [*filter(_is_program, jax.tree.leaves(tree, _is_program))]
-
-
 def _map(change: Callable[[Program], Program], tree: Tree) -> Tree:
     return jax.tree.map(lambda x: change(x) if _is_program(x) else x, tree, is_leaf=_is_program)
 
 
 def _has_broken_rule(tree: Tree) -> bool:
-    return any(x.code.has_broken_rule for x in _programs(tree))
+    return any(x.code.has_broken_rule for x in programs_in(tree))
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)

@@ -1,0 +1,1 @@
+"""The entry points, their checks, and the compiled programs that serve them."""

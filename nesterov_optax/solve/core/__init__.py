@@ -1,0 +1,1 @@
+"""One round of the solver: scale, accelerate, correct, judge. Start at `round.py`."""

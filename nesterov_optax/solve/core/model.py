@@ -1,0 +1,129 @@
+"""Minimizes a quadratic model plus h, by Newton's method on its forward-backward envelope.
+
+The envelope (Patrinos and Bemporad, 2013) is smooth and has the same minimizer, and Newton's
+system for it is that of `newton.py`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nesterov_optax._core.linear_algebra import cholesky, cholesky_solve
+from nesterov_optax._core.tracing import run_if
+from nesterov_optax.solve.core import newton, search
+from nesterov_optax.solve.core.problem import Problem
+from nesterov_optax.solve.core.scaling import Scale
+from nesterov_optax.solve.core.state import Model
+from nesterov_optax.solve.core.vector import Vector, where
+
+_FISTA_STEPS = 30  # before a factorization, which alone would pass one kink at a time
+_CHEAP = 128  # entries: up to here, a factorization is not worth keeping
+_SETTLED = 1e-3  # of the step: a smaller move ends the solve where h is curved
+
+
+class Minimum(NamedTuple):
+    end: Vector
+    step: Vector
+    subgradient: Vector  # of h, at the end
+    probe: Vector  # the solution for a random target
+    curvature: jax.Array  # along that
+    free: Vector  # not 0 in the free entries
+    solved: jax.Array
+    factor: jax.Array
+    factored: jax.Array
+
+
+def product(model: Model, v: Vector) -> Vector:
+    """Hv."""
+    return v.from_flat(model.hessian @ v.flat)
+
+
+def minimum(
+    problem: Problem, model: Model, u: Vector, gradient: Vector, scale: Scale, is_new: Any
+) -> Minimum:
+    """`is_new` says that the active set may be far from the answer's."""
+    d, t, eps = scale.d, model.step_size, problem.eps
+    damping = scale.weighted(scale.weighted(u.filled(1))) * model.damping
+    random = scale.weighted(where(scale.uncurved, 0, u.random(-4)))
+
+    def damped(v: Vector) -> Vector:
+        return product(model, v) + v * damping
+
+    def newton_step(system: newton.System, y: Vector, slope: Vector, last: Minimum) -> Minimum:
+        """From y, at which the model's gradient is `slope`."""
+        free = system.free(u.random(-1))
+        factored = jnp.append(free.flat, model.damping)
+        changed = u.size <= _CHEAP or jnp.any(factored != last.factored)
+        factor, _ = run_if(changed, lambda _: _factor(problem, system, model, damping), last.factor)
+        enforced, target = system.equation(y, slope)
+        targets = jnp.stack([target.flat, system.free(random).flat], axis=1)
+        w, probe = map(u.from_flat, cholesky_solve(factor, targets).T)
+        move, weighted = enforced + system.free(w), scale.weighted(probe)
+        curvature = probe.flat @ targets[:, 1] / (weighted @ weighted)
+        probe, solved = system.free(probe), ~jnp.isnan(factor[-1, -1])
+        return Minimum(
+            y + move, move, last.subgradient, probe, curvature, free, solved, factor, factored
+        )
+
+    zero = u.filled(0)
+    first = Minimum(u, zero, zero, zero, 0 * t, zero, t < 0, model.factor, model.factored)
+    if problem.operator is None:
+        return newton_step(newton.system(problem, u, t, d, damped), u, gradient, first)
+
+    def fista(index: jax.Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+        s, lookahead = carry
+        new = problem.prox(u + (lookahead - (gradient + damped(lookahead)) * t), t, d) - u
+        count = index.astype(t.dtype)
+        return new, new + (new - s) * (count / (count + 3))
+
+    def iterate(carry: tuple[Minimum, jax.Array, jax.Array]) -> Any:
+        last, count, _ = carry
+        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS, 0).astype(jnp.int32)
+        s = jax.lax.fori_loop(0 * steps, steps, fista, (last.step, last.step))[0]
+        y, slope = u + s, gradient + damped(s)
+        system = newton.system(problem, y - slope * t, t, d, damped)
+        found = newton_step(system, y, slope, last)
+        move = found.step
+        turn = damped(move)
+        shift = move - turn * t
+
+        def line(length: jax.Array) -> tuple[Any, jax.Array, Vector]:
+            at = y + move * length
+            p = problem.prox(at - (slope + turn * length) * t, t, d)
+            # On one piece of the prox, the first try is the answer.
+            return 0 * t, jnp.where(((at - p) @ (at - p)) <= rounding, 0, shift @ (at - p)), p
+
+        rounding = (16 * eps) ** 2 * (y @ y + u @ u + slope @ slope * t * t)
+        tries = jnp.where(found.solved, search.TRIES, 0)
+        length, _, end, _ = search.line_search(line, shift @ (y - system.p), system.p, tries)
+        s, z = s + move * length, y + move * length - (slope + turn * length) * t
+        gap = y + move * length - end
+        solved = (length == 1) & ((gap @ gap <= rounding) | (move @ move <= _SETTLED**2 * (s @ s)))
+        found = found._replace(end=end, step=s, subgradient=(z - end) / t, solved=solved)
+        return found, count + 1, solved | ~(length > 0)
+
+    def goes_on(carry: tuple[Minimum, jax.Array, jax.Array]) -> jax.Array:
+        return ~carry[2] & (carry[1] < 10 + u.size)
+
+    found: Minimum = jax.lax.while_loop(
+        goes_on, iterate, (first, jnp.zeros((), jnp.int32), first.solved)
+    )[0]
+    return found._replace(step=found.end - u)
+
+
+def _factor(problem: Problem, system: newton.System, model: Model, damping: Vector) -> jax.Array:
+    """That of S, with the directions that h holds filled in. It is NaN unless S is definite."""
+    if problem.is_entrywise:
+        free = system.free(damping.filled(1)).flat
+        own = free * ((1 - free) / system.step + free * damping.flat) + jnp.where(free == 0, 1, 0)
+        return cholesky(free * model.hessian * free[:, None] + jnp.diag(own))
+
+    def column(e: jax.Array) -> jax.Array:
+        return system.free(damping.from_flat(e)).flat
+
+    eye = jnp.eye(damping.size, dtype=damping.dtype)
+    free = jax.vmap(column)(eye) if problem.has_prox_jacobian else jax.lax.map(column, eye)
+    held, hessian = eye - free, model.hessian + jnp.diag(damping.flat)
+    matrix = free @ (held / system.step + hessian @ free.T) + problem.eps**0.25 * held @ held.T
+    return cholesky((matrix + matrix.T) / 2)

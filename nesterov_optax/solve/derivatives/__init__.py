@@ -1,0 +1,1 @@
+"""The result of a solve, with derivatives from its optimality conditions."""

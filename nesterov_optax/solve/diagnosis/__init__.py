@@ -1,0 +1,1 @@
+"""Examines a solve that ended in doubt, and reports one that failed."""

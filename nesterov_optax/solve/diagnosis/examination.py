@@ -1,0 +1,48 @@
+"""Settles the status of a solve that ended where f is not a parabola, or that failed."""
+
+import jax.numpy as jnp
+
+from nesterov_optax._core.tracing import run_if
+from nesterov_optax._core.vectors import choose, first_that_holds, largest
+from nesterov_optax.solve.core import stopping
+from nesterov_optax.solve.diagnosis import plateau, resolution
+from nesterov_optax.solve.diagnosis.site import Site
+from nesterov_optax.solve.job import Job, Outcome
+from nesterov_optax.solve.result import Status
+
+
+def examined(job: Job, outcome: Outcome) -> Outcome:
+    return run_if(outcome.doubt.is_raised, lambda o: _examined(job.prepared(o.x), o), outcome)[0]  # type: ignore[no-any-return]
+
+
+def _examined(job: Job, outcome: Outcome) -> Outcome:
+    problem, doubt, status = job.smoothed(outcome.smoothings), outcome.doubt, outcome.status
+    site = Site.of(problem, outcome.x, outcome.scale, doubt)
+    converged, stalled = (status == int(s) for s in (Status.CONVERGED, Status.STALLED))
+    # A solve may also reach `max_steps` on an exponential tail.
+    looks = converged | stalled | (site.has_vanished & (status == int(Status.MAX_STEPS)))
+    rays = plateau.follow_rays(site, looks, is_exact=not job.terms)
+    is_lost, tries = plateau.has_lost_effect(site, converged | stalled)
+
+    # Rounding may stall a solve on a slope before the slope is known to be quite straight.
+    diverged = (stalled | rays.falls) & stopping.has_diverged(site.point, doubt, problem.eps)
+    diverged |= status == int(Status.NO_MINIMIZER)
+    unsound = rays.falls | (converged & ~rays.is_valley)
+    if job.precision.single is not None:
+        unsound |= converged & ~resolution.is_resolved(job, outcome, site)
+    elif job.rounded and not job.terms:
+        unsound |= converged & resolution.fits_rounding(site)
+    status = first_that_holds(
+        (diverged, Status.NO_MINIMIZER),
+        (rays.has_tail, Status.NO_MINIMIZER),
+        (is_lost | unsound, Status.STALLED),
+        otherwise=status,
+    )
+    travel = abs(outcome.x - doubt.start)
+    blamed = choose(is_lost & ~rays.has_tail, site.suspects, rays.diverging)
+    return outcome._replace(
+        status=status,
+        residual=jnp.where(converged & (status != outcome.status), jnp.inf, outcome.residual),
+        evaluations=outcome.evaluations + 1 + rays.evaluations + tries,
+        blamed=choose(diverged, travel >= problem.eps**0.5 * largest(travel), blamed),
+    )
