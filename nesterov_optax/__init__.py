@@ -13,6 +13,7 @@ from nesterov_optax.diagnostics import (
     trajectory,
 )
 from nesterov_optax.points.accessors import eval_params, lookahead_params
+from nesterov_optax.solve.call.inverse_hessian import inverse_hessian
 from nesterov_optax.solve.call.minimize import minimize
 from nesterov_optax.solve.call.path import path
 from nesterov_optax.solve.result import (
@@ -53,6 +54,7 @@ __all__ = [
     "fista",
     "from_optax",
     "heavy_ball",
+    "inverse_hessian",
     "lookahead_params",
     "max_stable_learning_rate",
     "minimize",

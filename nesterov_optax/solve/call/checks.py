@@ -68,14 +68,14 @@ def job_of(
     params: Tree,
     args: tuple[Any, ...],
     *,
-    prox: Prox | None,
-    terms: Any,
-    method: Any,
-    tol: Any,
-    max_steps: Any,
-    has_aux: bool,
-    throw: bool,
-    dtype: Any,
+    prox: Prox | None = None,
+    terms: Any = (),
+    method: Any = auto_fista,
+    tol: Any = None,
+    max_steps: Any = None,
+    has_aux: bool = False,
+    throw: bool = True,
+    dtype: Any = None,
 ) -> Job:
     if fun is None and not terms:
         raise TypeError("`fun` is None, so the objective must be in `terms`, but there are none.")
@@ -140,7 +140,7 @@ def _algebras(
         return Algebra(size, krylov=False), Algebra(size, krylov=True)
     if problem.objective.footprint()[0] < _DENSE_DATA * size:
         return (iterative,)
-    return Algebra(working_set.CAPACITY, krylov=False), iterative
+    return Algebra(working_set.CAPACITY, krylov=False), Algebra(working_set.CAPACITY, krylov=True), iterative
 
 
 def _is_rounded(objective: Program) -> bool:

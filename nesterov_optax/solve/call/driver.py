@@ -41,15 +41,16 @@ class _Pause(NamedTuple):
     """Over the whole batch of a `vmap`, so that it is concrete wherever `jit` is not in use."""
 
     running: jax.Array
-    needs_krylov: jax.Array
     doubtful: jax.Array
+    needs_krylov: jax.Array
+    overflowed: jax.Array
 
 
 def _advanced(job: Any, state: Any, algebra: Algebra, until: Any, bar: ProgressBar | None) -> Any:
     """Runs rounds until it is done, needs another algebra, or has spent `until` evaluations."""
 
     def goes_on(state: Any) -> jax.Array:
-        return state.running & (state.evaluations < until) & (algebra.krylov | ~state.needs_krylov)  # type: ignore[no-any-return]
+        return state.running & (state.evaluations < until) & algebra.serves(*state.needs)  # type: ignore[no-any-return]
 
     def one_round(state: Any) -> Any:
         state = state.advanced(job, algebra)
@@ -89,7 +90,7 @@ class _Programs:
         def advance(algebra: Algebra, job: Any, state: Any, interval: Any) -> Any:
             until = state.evaluations + jnp.minimum(interval, _NO_PAUSE - state.evaluations)
             state = _advanced(job, state, algebra, until, bar)
-            pause = state.running, state.running & state.needs_krylov, state.is_doubtful
+            pause = state.running, state.is_doubtful, *(state.running & need for need in state.needs)
             return state, state.ending(), pause
 
         def advance_and_pause(algebra: Algebra, *arguments: Any) -> tuple[Any, Any, _Pause]:
@@ -103,7 +104,7 @@ class _Programs:
         )
         self.staged, self.cast = staged, jit(precision.cast)
         self.advances = [
-            jit(functools.partial(advance_and_pause, algebra), donate_argnums=1)
+            (algebra, jit(functools.partial(advance_and_pause, algebra), donate_argnums=1))
             for algebra in algebras
         ]
         self.start, self.examine, self.finish = (
@@ -124,13 +125,12 @@ def _programs(kind: Any, structure: Any, progress: bool, outermost: bool) -> _Pr
 
 def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vector]:
     """Runs a `Job` as a `Single` or a `Plan` as a `Sweep`. Also marks the entries to blame."""
-    staged = is_traced(jnp.logical_not(False))  # as everything is under `jit`, but not under `vmap`
+    staged = _is_staged()
     own = job.job if kind is Sweep else job
     precision, (leaves, structure) = own.precision, jax.tree.flatten((job, params))
     outermost = not staged and not any(map(is_traced, leaves))
     programs = _programs(kind, structure, progress, outermost)
-    # A view, so that JAX caches no conversion of the caller's array: see `numpy_views`.
-    leaves = [precision.cast(x).view() if isinstance(x, np.ndarray) else x for x in leaves]
+    leaves = _viewed(precision, leaves)
     if staged:
         result, blamed = programs.staged(*jax.tree.unflatten(structure, leaves))
     else:
@@ -139,6 +139,31 @@ def solve(kind: Any, job: Any, params: Tree, progress: bool) -> tuple[Any, Vecto
         with precision.context():
             result, blamed = _with_pauses(programs, precision, leaves, structure)
     return result if precision.x64 else own.reported.cast(result), blamed
+
+
+def evaluate(function: Callable[[Job, Tree], Any], job: Job, params: Tree) -> Any:
+    """A jitted `function` of the two, in the job's precision."""
+    precision, (leaves, structure) = job.precision, jax.tree.flatten((job, params))
+    leaves = _viewed(precision, leaves)
+    if _is_staged() or any(map(is_traced, leaves)):
+        return staging.call(precision, function, *structure.unflatten(leaves))
+    with precision.context():
+        return _fenced(function, precision)(*structure.unflatten(leaves))
+
+
+@functools.cache
+def _fenced(function: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
+    return jax.jit(functools.partial(staging.call, precision, function), compiler_options=_quick_compilation())
+
+
+def _is_staged() -> bool:
+    """As everything is under `jit`, but not under `vmap`."""
+    return is_traced(jnp.logical_not(False))
+
+
+def _viewed(precision: Precision, leaves: list[Any]) -> list[Any]:
+    """Views, so that JAX caches no conversion of the caller's arrays: see `numpy_views`."""
+    return [precision.cast(x).view() if isinstance(x, np.ndarray) else x for x in leaves]
 
 
 def _with_pauses(
@@ -160,21 +185,17 @@ def _with_pauses(
 
 
 def _ending(programs: _Programs, job: Any, params: Tree) -> Any:
-    state, advances = programs.start(job, params), iter(programs.advances)
-    advance = next(advances)
-    if (
-        jnp.ndim(state.needs_krylov) == 0
-        and not is_traced(state.needs_krylov)
-        and state.needs_krylov
-    ):
-        advance = next(advances)
+    """Each program is compiled only once a solve needs it."""
+    state, advances = programs.start(job, params), programs.advances
+    needs = (np.False_, np.False_) if is_traced(state.needs[1]) or len(advances) < 3 else jax.device_get(state.needs)
     while True:
+        while not advances[0][0].serves(*needs):
+            advances = advances[1:]
         started = time.perf_counter()
-        state, ending, pause = advance(job, state, np.int32(programs.interval))
-        if not pause.running.block_until_ready():
-            return programs.examine(job, ending) if pause.doubtful else ending
-        if pause.needs_krylov:
-            advance = next(advances, advance)
+        state, ending, pause = advances[0][1](job, state, np.int32(programs.interval))
+        running, doubtful, *needs = map(np.bool_, jax.block_until_ready(pause))
+        if not running:
+            return programs.examine(job, ending) if doubtful else ending
         # Processes that share a solve must pause together, so they cannot go by their clocks.
         if jax.process_count() == 1:
             interval = programs.interval * min(_SECONDS / (time.perf_counter() - started), 32)

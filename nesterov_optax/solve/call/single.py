@@ -31,8 +31,6 @@ class Single(NamedTuple):
             jax.eval_shape(problem.operator.apply, problem.layout.unpack(x), 0.0)
         job = job.prepared(x)
         run, outer = multipliers.start(job, x) if job.terms else (round.start(job.task, x), None)
-        if run.model is not None:
-            run = run._replace(needs_krylov=working_set.is_crowded(job.task.problem, run))
         single = Single(run, outer, Log.empty(x.dtype) if job.history else None)
         return single._logged(not job.terms)
 
@@ -48,8 +46,9 @@ class Single(NamedTuple):
         return (self.outer or self.run).status == RUNNING
 
     @property
-    def needs_krylov(self) -> jax.Array:
-        return self.run.needs_krylov
+    def needs(self) -> tuple[jax.Array, jax.Array]:
+        """What an algebra must serve."""
+        return self.run.needs_krylov, self.run.overflowed
 
     @property
     def evaluations(self) -> jax.Array:

@@ -52,8 +52,8 @@ class Sweep(NamedTuple):
         return self.index < len(self.strengths)
 
     @property
-    def needs_krylov(self) -> jax.Array:
-        return self.solve.needs_krylov
+    def needs(self) -> tuple[jax.Array, jax.Array]:
+        return self.solve.needs
 
     @property
     def evaluations(self) -> jax.Array:

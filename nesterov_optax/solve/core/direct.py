@@ -19,7 +19,6 @@ from nesterov_optax.solve.core.working_set import Part
 
 _MISPREDICTED = 3e-3  # of the gradient's change: a Hessian that misses it by more is measured again
 _POWER_STEPS = 8  # they find the largest curvature to within a quarter
-_BATCH_NUMBERS = 2**22  # in one array of a batch of products, unless the data are larger
 _DEFINITE = 1.01  # no entry of a definite matrix with a diagonal of 1 exceeds this, even rounded
 _FIRST_DAMPING = 3  # a quarter of Newton's step, which keeps a curve fit near its start
 _STUCK = 8  # idle rounds, after which conjugate gradients take over
@@ -111,7 +110,7 @@ def _columns(
 ) -> tuple[jax.Array, Any]:
     """Fills in the slots from `known` to `count`, by batches of products, and counts those."""
     problem, x, n = task.problem, run.point.x, len(hessian)
-    batch = min(n if part.is_whole else working_set.BATCH, problem.batch_limit(_BATCH_NUMBERS))
+    batch = min(n if part.is_whole else working_set.BATCH, problem.batch_limit)
     product = problem.hessian(x, run.scale.d)
 
     def row(slot: jax.Array) -> jax.Array:
@@ -172,7 +171,7 @@ def correct(task: Task, run: Run) -> tuple[Run, Correction]:
     correction = Correction(
         end=part.into(point.x / d, choose(definite, found.end, u)),
         step=part.into(nothing, choose(definite, step, u.filled(0))),
-        subgradient=part.into(nothing, choose(definite, found.subgradient, -gradient)),
+        subgradient=part.into(-point.gradient * d, choose(definite, found.subgradient, -gradient)),
         slope=slope,
         curvature=jnp.where(definite, curvature, -1),
         size=jnp.sqrt(size),
@@ -193,9 +192,12 @@ def lead(run: Run, rough: Correction | None) -> tuple[Any, Vector, Linear]:
     if rough is None or model is None:
         return 1.0, run.point.x / scale.d - run.point.gradient * scale.d, lambda r: r
 
+    part = Part(rough.step, model.slots)
+
     def precondition(r: Vector) -> Vector:
-        solved = scale.weighted(r.from_flat(cholesky_solve(model.factor, scale.weighted(r).flat)))
-        return choose(rough.length < jnp.inf, solved, r)
+        local = part.of(scale.weighted(r))
+        solved = part.into(r, local.from_flat(cholesky_solve(model.factor, local.flat)))
+        return choose(rough.length < jnp.inf, scale.weighted(solved), r)
 
     t = _stable(model).step_size
     return t, rough.end + rough.subgradient * t, precondition
@@ -244,5 +246,8 @@ def adapt(
         rejections=jnp.where(rejected, model.rejections + 1, 0),
         refutations=refutations,
     )
-    needed = needed & (damping <= floor) | working_set.is_full(task.problem, run.point, model)
-    return run._replace(model=model, needs_krylov=needed)
+    return run._replace(
+        model=model,
+        needs_krylov=needed & (damping <= floor),
+        overflowed=run.overflowed | working_set.is_full(task.problem, run.point, model),
+    )

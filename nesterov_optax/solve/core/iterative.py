@@ -31,6 +31,8 @@ def _wants_probe(task: Task, run: Run) -> jax.Array:
 
 def measure(task: Task, run: Run) -> Run:
     pace = run.pace
+    if run.model is not None:  # a probe of the working set does not hold for the whole
+        run = run._replace(probe=run.probe._replace(valid=run.probe.valid & (pace.travelled < jnp.inf)))
     wanted = (pace.travelled > _RESCALE) | (_wants_probe(task, run) & (pace.travelled > 0))
     scale, spent = scaling.equilibrate(task.problem, run.point, run.scale, wanted)
     changed = (abs(scale.own - run.scale.own) > 0).any()
@@ -74,7 +76,7 @@ def correct(task: Task, run: Run, rough: Correction | None) -> tuple[Run, Correc
         is_probe = index == 0
         accuracy = _accuracy(task, run._replace(probe=probe), size, target_norm)
         # A correction may cost as much as all before it.
-        limit = jnp.where(wanted, jnp.minimum(left, run.steps) + _LEAST_BUDGET * (left > 0), 0)
+        limit = jnp.where(wanted, jnp.minimum(left, run.steps) + _LEAST_BUDGET, 0)
         found = krylov.solve(
             lambda v: scale.unweighted(system.symmetric(scale.unweighted(v))),
             choose(is_probe, random, target),
@@ -91,6 +93,9 @@ def correct(task: Task, run: Run, rough: Correction | None) -> tuple[Run, Correc
     probe, found, spent = jax.lax.fori_loop(
         1 - probing.astype(jnp.int32), zero + 2, solve, (run.probe, nothing, zero)
     )
+    # A correction that is less curved than the probe shows that the curvature has changed.
+    outdated = probe.valid & ~probing & (found.least_curvature < probe.curvature / 4)
+    probe = probe._replace(valid=probe.valid & ~outdated)
     probed = run._replace(probe=probe)
     correction, curvature, slides = _read(task, probed, system, found, enforced, target, size)
     correction = correction._replace(unscaled=(scale.uncurved & free).any())
@@ -228,12 +233,15 @@ def _read(
     length, unseen = scale.weighted(step).norm(), found.residual / least
     known = (found.ended(Outcome.SOLVED) | level) & ~saddle
     is_bounded = known & probe.valid
+    subgradient = system.subgradient
+    if not task.problem.is_polyhedral:  # along a curved face, it turns with the step
+        subgradient = -(run.point.gradient * scale.d + system.hessian(step))
     gain = jnp.where(flat, 0, found.residual * unseen) - slope
     return (
         Correction(
-            end=task.problem.prox(run.point.x / scale.d + step + system.subgradient, 1.0, scale.d),
+            end=task.problem.prox(run.point.x / scale.d + step + subgradient, 1.0, scale.d),
             step=step,
-            subgradient=system.subgradient,
+            subgradient=subgradient,
             slope=slope,
             curvature=jnp.where(saddle | found.ended(Outcome.NEGATIVE) & ~level, slope, -slope),
             size=size,

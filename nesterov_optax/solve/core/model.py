@@ -79,7 +79,7 @@ def minimum(
 
     def iterate(carry: tuple[Minimum, jax.Array, jax.Array]) -> Any:
         last, count, _ = carry
-        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS, 0).astype(jnp.int32)
+        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS * jnp.minimum(count + 1, 8), 0).astype(jnp.int32)
         s = jax.lax.fori_loop(0 * steps, steps, fista, (last.step, last.step))[0]
         y, slope = u + s, gradient + damped(s)
         system = newton.system(problem, y - slope * t, t, d, damped)
@@ -96,7 +96,7 @@ def minimum(
 
         rounding = (16 * eps) ** 2 * (y @ y + u @ u + slope @ slope * t * t)
         tries = jnp.where(found.solved, search.TRIES, 0)
-        length, _, end, _ = search.line_search(line, shift @ (y - system.p), system.p, tries)
+        length, _, end, _ = search.line_search(line, -jnp.abs(shift @ (y - system.p)), system.p, tries)
         s, z = s + move * length, y + move * length - (slope + turn * length) * t
         gap = y + move * length - end
         solved = (length == 1) & ((gap @ gap <= rounding) | (move @ move <= _SETTLED**2 * (s @ s)))

@@ -19,6 +19,8 @@ from nesterov_optax.prox.groups import of_entries
 from nesterov_optax.solve.core.layout import Layout
 from nesterov_optax.solve.core.vector import Vector, each
 
+_BATCH_NUMBERS = 2**22  # in one array of a batch of products, unless the data are larger
+
 Linear: TypeAlias = Callable[[Vector], Vector]
 
 
@@ -92,12 +94,13 @@ class Problem:
         """The problem whose curvature sets the scale."""
         return self if self.bound is None else Problem(self.layout, self.bound, self.operator)
 
-    def batch_limit(self, numbers: int) -> int:
-        """The products that fit into arrays of so many `numbers`, or as large as the data."""
+    @property
+    def batch_limit(self) -> int:
+        """The products with the Hessian that may be made at once."""
         data, moved = map(
             max, zip(*(p.footprint() for p in programs_in(self.objective)), strict=True)
         )
-        return max(max(numbers, data) // moved, 1) if self._has_hessian else 1
+        return max(max(_BATCH_NUMBERS, data) // moved, 1) if self._has_hessian else 1
 
     def restricted(self, like: Vector, slots: jax.Array) -> "Problem":
         """With h on the entries in `slots` alone, where one that is out of range stays at 0."""
@@ -139,6 +142,10 @@ class Problem:
         if self.operator is None or self._separable is not None:
             return False
         return not (self.layout.is_real and self.operator.is_polyhedral())
+
+    @property
+    def is_polyhedral(self) -> bool:
+        return not self.is_curved and self.ridge is None
 
     def tie(self, scale: Vector) -> Vector:
         if self.operator is None or not self.is_curved:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import choose, first_that_holds
-from nesterov_optax.solve.core import direct, iterative, scaling, search, stage, stopping
+from nesterov_optax.solve.core import direct, iterative, scaling, search, stage, stopping, working_set
 from nesterov_optax.solve.core.krylov import flat_curvature
 from nesterov_optax.solve.core.state import Correction, Probe, Run, Task
 from nesterov_optax.solve.core.vector import Vector
@@ -115,9 +115,8 @@ def start(task: Task, x: Vector, last: Run | None = None, units: Vector | None =
         lowest=point.value,
         idle=count,
         concave=no,
-        needs_krylov=no
-        if last is None
-        else last.needs_krylov & (len(last.model.slots) < x.size if last.model else False),
+        needs_krylov=no,
+        overflowed=working_set.is_crowded(problem, point, model) if last is None else last.overflowed,
         doubtful=no,
         faded=x.filled(False, bool),
         probe=Probe(x.filled(0), x.filled(0), zero, infinity, no),

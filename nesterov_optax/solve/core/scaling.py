@@ -60,8 +60,8 @@ def balanced(problem: Problem, point: Point, d: Vector, rows: Vector) -> tuple[V
     energy = jnp.where(energy > 0, energy, where(rows > 0, slope * (slope / rows), 0).sum())
     size = jnp.where(energy > 0, jnp.sqrt(energy), 1)
     # Where curvature is lacking, a gradient step should be no longer than the point is large.
-    roots, in_view = maximum(each(jnp.sqrt, rows), slope / size), u / size
-    factors = where(roots > 0, each(jnp.reciprocal, roots), where(u > 0, in_view, 1))
+    roots, in_view = maximum(each(jnp.sqrt, rows), slope / size), u * (u.size**0.5 / size)
+    factors = where(roots > 0, each(jnp.reciprocal, roots), maximum(in_view, 1))
     # The slope of such an entry may be only rounding, so a scale that is known grows with it alone.
     is_known = ~(rows > 0) & ((u > 0) | (problem.bound is not None))
     return where(is_known, minimum(factors, maximum(in_view, 1)), factors), ~(rows > 0)
@@ -100,7 +100,8 @@ def equilibrate(problem: Problem, point: Point, old: Scale, wanted: Any) -> tupl
         common = ratio(
             where(uncurved, 0, octaves).sum(), where(uncurved, 0, d.filled(1)).sum(), 0.0
         )
-        factors = where(abs(octaves - common) > 1, factors, jnp.exp2(common))
+        factors = where(uncurved & ~(abs(point.gradient) > 0), where(factors > 1, maximum(factors, jnp.exp2(common)), jnp.exp2(common)), factors)
+        factors = where(uncurved | (abs(octaves - common) > 1), factors, jnp.exp2(common))
         return where(changed, each(power_of_two, d * factors), d), uncurved, passes + 1, changed
 
     start = old.own, old.uncurved, jnp.zeros((), jnp.int32), jnp.asarray(wanted)

@@ -124,7 +124,8 @@ def along(task: Task, run: Run, correction: Correction, closing: jax.Array) -> T
         slope = (there.gradient * d) @ heading
         if problem.operator is not None:
             # As a change of the first slope, which is known more exactly than its large terms are.
-            slope = correction.slope + (there.gradient * d - gradient + turn) @ heading
+            slope = correction.slope if problem.is_polyhedral else (gradient + bias) @ step
+            slope += (there.gradient * d - gradient + turn) @ heading
             slope += (gradient + bias) @ (heading - step) if searches else 0
         crossed = is_below_tangent(run, there.smooth, gradient @ (moved - u), noise)
         rise = (there.value - point.value) / noise

@@ -18,6 +18,9 @@ class Algebra:
     capacity: int  # the entries whose Hessian it holds: all, a working set, or none
     krylov: bool  # whether it has conjugate gradients
 
+    def serves(self, needs_krylov: Any, overflowed: Any) -> Any:
+        return self.capacity == 0 or (self.krylov | ~needs_krylov) & ~overflowed
+
 
 class Goal(NamedTuple):
     """Ends a solve by its value, for an objective whose minimizer need not be well determined."""
@@ -116,6 +119,7 @@ class Run(NamedTuple):
     idle: jax.Array  # rounds since the last record in length or value
     concave: jax.Array  # whether negative curvature has been seen
     needs_krylov: jax.Array  # whether the Hessian that is held will not do
+    overflowed: jax.Array  # whether more entries are free than the working set holds
     doubtful: jax.Array  # whether it ended where f is no parabola, so that it must be examined
     faded: Vector  # the entries that have next to no effect on f
     probe: Probe

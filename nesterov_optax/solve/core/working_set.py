@@ -66,15 +66,18 @@ class Members(NamedTuple):
     is_lacking: jax.Array  # whether one that is wanted has no slot
 
 
-def review(problem: Problem, point: Point, model: Model) -> Members | None:
+def _wanted(problem: Problem, x: Vector, z: Vector) -> jax.Array:
     """Whether h holds an entry does not depend on the scale, which is unknown outside the set."""
-    x, ones = point.x, point.x.filled(1)
+    ones = x.filled(1)
+    moved, free = jax.jvp(lambda z: problem.prox(z, 1.0, ones), (z,), (ones,))
+    return (free.flat != 0) | (moved.flat != x.flat)
+
+
+def review(problem: Problem, point: Point, model: Model) -> Members | None:
+    x, z = point.x, point.x - point.gradient
     if len(model.slots) == x.size:
         return None
-    z = x - point.gradient
-    moved, free = jax.jvp(lambda z: problem.prox(z, 1.0, ones), (z,), (ones.random(0),))
-    wanted = (free.flat != 0) | (moved.flat != x.flat)
-    pull = abs(problem.prox(z, 0.0, ones) - x).flat
+    wanted, pull = _wanted(problem, x, z), abs(problem.prox(z, 0.0, x.filled(1)) - x).flat
     return Members(wanted, pull, wanted.at[model.slots].set(False, mode="drop").any())
 
 
@@ -92,15 +95,13 @@ def is_full(problem: Problem, point: Point, model: Model) -> Any:
     return members.is_lacking & (kept > len(model.slots) - BATCH // 2)
 
 
-def is_crowded(problem: Problem, run: Run) -> jax.Array:
+def is_crowded(problem: Problem, point: Point, model: Model | None) -> jax.Array:
     """Whether the start has more entries clear of any kink than the set could hold."""
-    assert run.model is not None
-    x = run.point.x
-    if len(run.model.slots) == x.size:
+    if model is None or len(model.slots) == point.x.size:
         return jnp.zeros((), bool)
-    nudge = abs(x) * (4 * problem.eps) + problem.eps**4
-    up, down = (review(problem, run.point._replace(gradient=v), run.model) for v in (nudge, -nudge))
-    return (up.wanted & down.wanted).sum() > len(run.model.slots)  # type: ignore[union-attr]
+    nudge = abs(point.x) * (4 * problem.eps) + problem.eps**4
+    up, down = (_wanted(problem, point.x, point.x + v) for v in (nudge, -nudge))
+    return (up & down).sum() > len(model.slots)
 
 
 def renewed(members: Members | None, model: Model) -> tuple[jax.Array, Any, Any]:

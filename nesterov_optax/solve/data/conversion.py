@@ -13,8 +13,9 @@ from nesterov_optax.solve.data.sparse import from_scipy
 _LARGEST_LABEL = 2**24
 
 
-def is_sparse(leaf: Any) -> bool:
-    return issparse(leaf) or tables.is_sparse_frame(leaf)
+def is_foreign(leaf: Any) -> bool:
+    """Whether it has methods that what replaces it lacks."""
+    return issparse(leaf) or tables.is_pandas(leaf) or is_table(leaf)
 
 
 def is_table(leaf: Any) -> bool:

@@ -1,20 +1,18 @@
 """How a failed solve is reported, at once or when a traced program runs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.interpreters import batching, mlir
 
 from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.precision.choice import Single
 from nesterov_optax.solve.core.layout import Layout
 from nesterov_optax.solve.core.vector import Vector, each
+from nesterov_optax.solve.diagnosis.callback import passes
 from nesterov_optax.solve.job import Job
 from nesterov_optax.solve.result import BadStartError, ConvergenceError, Path, Result, Status
 
@@ -67,7 +65,7 @@ _NO_DERIVATIVE = (
 _Outcome = TypeVar("_Outcome", Result, Path)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more
 
@@ -89,8 +87,8 @@ def _raise_failure(
     )
     names = layout.marked_names(each(lambda block: np.asarray(block)[first], blamed))
     advice = (_NO_EFFECT if status == Status.STALLED and names else _ADVICE[status]).format(
-        idle=_listed(names) + (" has" if len(names) == 1 else " have"),
-        names=_listed(names) + (" runs away" if len(names) == 1 else " run away"),
+        idle=listed(names) + (" has" if len(names) == 1 else " have"),
+        names=listed(names) + (" runs away" if len(names) == 1 else " run away"),
         precision=_PRECISION[single],
         missing=missing and f" {missing}",
     )
@@ -102,7 +100,7 @@ def _raise_failure(
         if np.isnan(strengths[first[-1]]):
             raise ValueError(_NO_LARGEST)
         failed = [f"strengths[{i}] = {strengths[i]:.4g}" for i in np.flatnonzero(failing[element])]
-        which += f" at {_listed(failed)}"
+        which += f" at {listed(failed)}"
     raise ConvergenceError(
         f"{caller} did not converge{which} ({status.name} after {result.steps[first]} steps,"
         f" residual {result.residual[first]:.2g}): {advice}. {hint}",
@@ -126,7 +124,7 @@ def raising(result: _Outcome, blamed: Vector, job: Job, missing: Callable[[], st
 
     summary = result._replace(params=None, aux=None, multipliers=(), history=None)
     leaves, structure = jax.tree.flatten(jax.lax.stop_gradient((summary, blamed)))
-    passed = _check_p.bind(*leaves, check=_Converged(structure, layout, single))
+    passed = passes(_Converged(structure, layout, single), *leaves)
     # Every output depends on the check, so that it cannot be removed as dead code.
     return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), result)  # type: ignore[no-any-return]
 
@@ -145,53 +143,9 @@ class _Converged:
 
 def refusing_derivative(sound: jax.Array) -> jax.Array:
     """Returns `sound` if it is true. Otherwise raises, now or when the traced program runs."""
-    return sound & _check_p.bind(sound, check=_differentiable)  # type: ignore[no-any-return]
+    return sound & passes(_differentiable, sound)
 
 
 def _differentiable(sound: Any) -> None:
     if not np.all(sound):
         raise ValueError(_NO_DERIVATIVE)
-
-
-# `jax.pure_callback` runs on one device, and when it raises there the others wait for it for ever.
-# This runs on every device. It also sees the whole batch of a `vmap` at once.
-_check_p = core.Primitive("minimize_check")
-
-
-def _check(*leaves: Any, check: Callable[..., None]) -> Any:
-    check(*map(np.asarray, leaves))
-    return np.ones((), bool)
-
-
-def _check_batch(leaves: Any, axes: Any, **settings: Any) -> tuple[Any, None]:
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-    in_front = (
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(leaves, axes, strict=True)
-    )
-    return _check_p.bind(*in_front, **settings), None
-
-
-def _lower_check(context: Any, *operands: Any, **settings: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:
-        raise NotImplementedError(
-            "`minimize` reports a failure through a host callback, which cannot be exported. Pass"
-            " `throw=False`, and check `converged`."
-        )
-    check = functools.partial(_check, **settings)
-    results, _, _ = mlir.emit_python_callback(
-        context,
-        lambda *leaves: (check(*leaves),),
-        None,
-        list(operands),
-        context.avals_in,
-        context.avals_out,
-        has_side_effect=False,
-    )
-    return results
-
-
-_check_p.def_impl(lambda *leaves, **settings: jnp.asarray(_check(*leaves, **settings)))
-_check_p.def_abstract_eval(lambda *leaves, **settings: jax.core.ShapedArray((), np.dtype(bool)))
-batching.primitive_batchers[_check_p] = _check_batch
-mlir.register_lowering(_check_p, _lower_check, cacheable=False)
