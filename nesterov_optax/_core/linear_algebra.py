@@ -29,10 +29,10 @@ def eigh(matrix: jax.Array) -> Any:
 
 @in_turn
 def cholesky(matrix: jax.Array) -> jax.Array:
-    """The lower factor, which is NaN unless `matrix` is positive definite."""
-    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    """The upper factor, which is LAPACK's lower one as it lies. It is NaN unless `matrix` is definite."""
+    return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 
 @in_turn
 def cholesky_solve(factor: jax.Array, targets: jax.Array) -> jax.Array:
-    return jax.scipy.linalg.cho_solve((factor, True), targets)
+    return jax.scipy.linalg.cho_solve((factor.T, True), targets)

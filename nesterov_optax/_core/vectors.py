@@ -90,8 +90,8 @@ def dots(*pairs: tuple[Tree, Tree]) -> list[jax.Array]:
         return [total.astype(dtype) for total in _sums(products)]
 
     leaves = (jax.tree.leaves(tree) for pair in pairs for tree in pair)
-    zero = [jnp.zeros((), dtype)] * len(pairs)
-    return functools.reduce(optax.tree.add, map(of_leaf, *leaves), zero)
+    totals = [*map(of_leaf, *leaves)] or [[jnp.zeros((), dtype)] * len(pairs)]
+    return functools.reduce(optax.tree.add, totals)
 
 
 @jax.custom_jvp
@@ -100,8 +100,10 @@ def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
     first = arrays[0]
     if first.ndim == 0 or first.size > _SHORT or any(jax.typeof(first).sharding.spec):
         return [jnp.sum(array) for array in arrays]
-    starts = [np.zeros((), first.dtype)] * len(arrays)
-    return list(jax.lax.reduce(arrays, starts, optax.tree.add, range(first.ndim)))
+    # XLA would split a lone sum into three kernels.
+    operands = arrays if len(arrays) > 1 else arrays * 2
+    starts = [np.zeros((), first.dtype)] * len(operands)
+    return list(jax.lax.reduce(operands, starts, optax.tree.add, range(first.ndim)))[: len(arrays)]
 
 
 @_sums.defjvp

@@ -76,6 +76,7 @@ def job_of(
     has_aux: bool = False,
     throw: bool = True,
     dtype: Any = None,
+    is_path: bool = False,
 ) -> Job:
     if fun is None and not terms:
         raise TypeError("`fun` is None, so the objective must be in `terms`, but there are none.")
@@ -106,7 +107,7 @@ def job_of(
     precision, traced, original = reading.read(Precision.of(dtype), trace, types)
     objective, operator, own_terms = traced
     problem = Problem(Layout.of(reading.typed(precision, types), params), objective, operator)
-    algebras = _algebras(problem, params, bool(own_terms), method is auto_fista)
+    algebras = _algebras(problem, params, bool(own_terms), method is auto_fista, is_path)
     has_stages = method is not auto_fista or algebras[-1].capacity == 0
     data = [
         x for program in (objective, *(t.function for t in own_terms)) for x in program.captured
@@ -124,7 +125,7 @@ def job_of(
 
 
 def _algebras(
-    problem: Problem, params: Tree, has_terms: bool, is_default: bool
+    problem: Problem, params: Tree, has_terms: bool, is_default: bool, is_path: bool
 ) -> tuple[Algebra, ...]:
     """The ways to solve Newton's system that suit the problem's size, in the order of their use."""
     size, operator, iterative = problem.layout.size, problem.operator, Algebra(0, krylov=True)
@@ -138,9 +139,16 @@ def _algebras(
         return (iterative,)
     if size <= working_set.CAPACITY:
         return Algebra(size, krylov=False), Algebra(size, krylov=True)
-    if problem.objective.footprint()[0] < _DENSE_DATA * size:
+    # One solve gains only if a gradient costs more than a product with the working set's Hessian.
+    if problem.objective.footprint()[0] < max(
+        _DENSE_DATA * size, 0 if is_path else working_set.CAPACITY**2
+    ):
         return (iterative,)
-    return Algebra(working_set.CAPACITY, krylov=False), Algebra(working_set.CAPACITY, krylov=True), iterative
+    return (
+        Algebra(working_set.CAPACITY, krylov=False),
+        Algebra(working_set.CAPACITY, krylov=True),
+        iterative,
+    )
 
 
 def _is_rounded(objective: Program) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,7 +30,10 @@ _FIRST_INTERVAL = 128  # evaluations, before their cost is known
 @functools.cache
 def _quick_compilation() -> dict[str, Any]:
     """XLA's older CPU emitters, where it still has them, compile small kernels in half the time."""
-    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,
+    }
     try:
         jax.jit(lambda x: x).lower(False).compile(options)
     except jax.errors.JaxRuntimeError:
@@ -90,7 +94,11 @@ class _Programs:
         def advance(algebra: Algebra, job: Any, state: Any, interval: Any) -> Any:
             until = state.evaluations + jnp.minimum(interval, _NO_PAUSE - state.evaluations)
             state = _advanced(job, state, algebra, until, bar)
-            pause = state.running, state.is_doubtful, *(state.running & need for need in state.needs)
+            pause = (
+                state.running,
+                state.is_doubtful,
+                *(state.running & need for need in state.needs),
+            )
             return state, state.ending(), pause
 
         def advance_and_pause(algebra: Algebra, *arguments: Any) -> tuple[Any, Any, _Pause]:
@@ -153,7 +161,9 @@ def evaluate(function: Callable[[Job, Tree], Any], job: Job, params: Tree) -> An
 
 @functools.cache
 def _fenced(function: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
-    return jax.jit(functools.partial(staging.call, precision, function), compiler_options=_quick_compilation())
+    return jax.jit(
+        functools.partial(staging.call, precision, function), compiler_options=_quick_compilation()
+    )
 
 
 def _is_staged() -> bool:
@@ -187,7 +197,11 @@ def _with_pauses(
 def _ending(programs: _Programs, job: Any, params: Tree) -> Any:
     """Each program is compiled only once a solve needs it."""
     state, advances = programs.start(job, params), programs.advances
-    needs = (np.False_, np.False_) if is_traced(state.needs[1]) or len(advances) < 3 else jax.device_get(state.needs)
+    needs = (
+        (np.False_, np.False_)
+        if is_traced(state.needs[1]) or len(advances) < 3
+        else jax.device_get(state.needs)
+    )
     while True:
         while not advances[0][0].serves(*needs):
             advances = advances[1:]

@@ -75,6 +75,7 @@ def path(
         raise TypeError("`path` needs a penalty at strength 1, such as `prox=nag.prox.l1(1.0)`.")
     params, grid = checks.checked_start(params), _grid(strengths)
     settings: Any = {"method": method, "tol": tol, "max_steps": max_steps, "dtype": dtype}
+    settings["is_path"] = True
     job = checks.job_of(
         fun, params, args, prox=prox, terms=terms, has_aux=has_aux, throw=throw, **settings
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Tree
 from nesterov_optax.solve.call.history import Log
-from nesterov_optax.solve.core import round, working_set
+from nesterov_optax.solve.core import round
 from nesterov_optax.solve.core.state import Algebra, Run
 from nesterov_optax.solve.core.vector import Vector
 from nesterov_optax.solve.derivatives.outcome import result_of

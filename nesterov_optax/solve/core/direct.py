@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.linear_algebra import cholesky_solve
 from nesterov_optax._core.tracing import run_if
 from nesterov_optax._core.vectors import choose, dots, first_that_holds, ratio
+from nesterov_optax.solve.core import factors, scaling, search, stopping, working_set
 from nesterov_optax.solve.core import model as quadratic
-from nesterov_optax.solve.core import scaling, search, stopping, working_set
 from nesterov_optax.solve.core.problem import Linear, Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.search import Trial
@@ -17,15 +16,11 @@ from nesterov_optax.solve.core.state import Correction, Model, Probe, Run, Task
 from nesterov_optax.solve.core.vector import Vector, each, maximum, minimum, where
 from nesterov_optax.solve.core.working_set import Part
 
-_MISPREDICTED = 3e-3  # of the gradient's change: a Hessian that misses it by more is measured again
+_MISPREDICTED = 0.03  # of the gradient's change: a Hessian that misses it by more is measured again
 _POWER_STEPS = 8  # they find the largest curvature to within a quarter
 _DEFINITE = 1.01  # no entry of a definite matrix with a diagonal of 1 exceeds this, even rounded
 _FIRST_DAMPING = 3  # a quarter of Newton's step, which keeps a curve fit near its start
 _STUCK = 8  # idle rounds, after which conjugate gradients take over
-
-
-def is_undamped(task: Task, run: Run) -> Any:
-    return run.model is None or run.model.damping <= stopping.least_damping(task)
 
 
 def first(task: Task, x: Vector) -> Model | None:
@@ -40,7 +35,7 @@ def first(task: Task, x: Vector) -> Model | None:
         count == 0,
         one,
         one * _FIRST_DAMPING,
-        empty,
+        factors.none(n, x.dtype),
         jnp.zeros(n + 1, x.dtype),
         count,
         count,
@@ -61,9 +56,9 @@ def measure(task: Task, run: Run) -> Run:
 
     def update(carry: tuple[Model, Scale, jax.Array]) -> tuple[Model, Scale, jax.Array]:
         model, old, spent = carry
-        slots, known, count = working_set.renewed(members, model)
+        slots, hessian, known, count = working_set.renewed(members, model)
         part = Part(x, slots)
-        hessian, products = _columns(task, run, part, model.hessian, known, count)
+        hessian, products = _columns(task, run, part, hessian, known, count)
         before = part.scale(old)
 
         scale = _scale(part.problem(problem), part.point(run.point), before, hessian)
@@ -93,13 +88,13 @@ def _scale(problem: Problem, point: Point, old: Scale, hessian: jax.Array) -> Sc
     """The diagonal sets it, unless the Hessian is plainly indefinite."""
     d = old.d
     diagonal = d.from_flat(jnp.diagonal(hessian))
-    factors, uncurved = scaling.balanced(problem, point, d, abs(diagonal))
-    rows = d.from_flat(jnp.max(jnp.abs(hessian) * factors.flat, axis=1)) * factors
+    gains, uncurved = scaling.balanced(problem, point, d, abs(diagonal))
+    rows = d.from_flat(jnp.max(jnp.abs(hessian) * gains.flat, axis=1)) * gains
     # Curvature then says little of how far a step may go, so damping also limits relative changes.
     u = abs(point.x / d)
     is_indefinite = ((rows > _DEFINITE) | (diagonal < 0)).any()
     own = where((u > 0) & is_indefinite, u / jnp.sqrt(jnp.abs(point.value)), jnp.inf)
-    limited = minimum(factors / each(jnp.sqrt, maximum(rows, 1)), own)
+    limited = minimum(gains / each(jnp.sqrt, maximum(rows, 1)), own)
     limited_rows = d.from_flat(jnp.max(jnp.abs(hessian) * limited.flat, axis=1)) * limited
     uncurved = where(own < jnp.inf, limited_rows < problem.eps**2, uncurved & ~(rows > 0))
     return old.renewed(problem, each(scaling.power_of_two, d * limited), uncurved)
@@ -146,9 +141,14 @@ def correct(task: Task, run: Run) -> tuple[Run, Correction]:
     part = Part(point.x, model.slots)
     scale = part.scale(run.scale)
     u, gradient = part.of(point.x / d), part.of(point.gradient * d)
-    is_new = ~(run.length <= task.problem.eps**0.125 * run.size)
     found = quadratic.minimum(
-        part.problem(task.problem), _stable(model), u, gradient, scale, is_new
+        part.problem(task.problem),
+        _stable(model),
+        u,
+        gradient,
+        scale,
+        model.slots < d.size,
+        ~run.was_exact,
     )
 
     step, weighted = found.step, scale.weighted(found.step)
@@ -160,7 +160,7 @@ def correct(task: Task, run: Run) -> tuple[Run, Correction]:
         (magnitudes, magnitudes),
         (along, along),
     )
-    definite = ~jnp.isnan(found.factor[-1, -1]) & (squared < jnp.inf)
+    definite = found.factor.is_definite & (squared < jnp.inf)
     # Where damping barely outweighs negative curvature, the step is all along that curvature.
     definite &= curvature >= -model.damping * squared / 2
     unit, slope = ratio(1.0, jnp.sqrt(spread), 0.0), -(curvature + model.damping * squared)
@@ -196,7 +196,7 @@ def lead(run: Run, rough: Correction | None) -> tuple[Any, Vector, Linear]:
 
     def precondition(r: Vector) -> Vector:
         local = part.of(scale.weighted(r))
-        solved = part.into(r, local.from_flat(cholesky_solve(model.factor, local.flat)))
+        solved = part.into(r, local.from_flat(factors.solve(model.factor, local.flat)))
         return choose(rough.length < jnp.inf, scale.weighted(solved), r)
 
     t = _stable(model).step_size
@@ -218,10 +218,13 @@ def adapt(
     rejected = ~closing & ~(
         trial.accepted & (correction.length < jnp.inf) | (trial.accepted & run.needs_krylov)
     )
+    refuted = closing & (run.status < 0)
     factor = first_that_holds(
-        (closing | (run.idle == _STUCK), 0.0),
+        (refuted | (run.idle == _STUCK), 0.0),
+        (closing, 1.0),
         (rejected, jnp.exp2(model.rejections.astype(d.dtype) + 1)),
-        ((lost > search.MOST_LOST) | (trial.share < 0.5), 2.0),
+        (trial.share < 0.5, 2.0),
+        (lost > search.MOST_LOST, 2.0),
         (lost > 0.25, 1.0),
         otherwise=jnp.clip(jnp.nan_to_num(jnp.abs(lost)), 1e-3, 0.25),
     )
@@ -229,17 +232,16 @@ def adapt(
 
     noise = stopping.ROUNDING * task.problem.eps * correction.size
     mispredicted = ~(jnp.sqrt(missed) <= _MISPREDICTED * jnp.sqrt(change) + 16 * noise)
-    refuted = closing & (run.status < 0)
-    refutations = jnp.where(
-        stopping.is_near(correction) | closing, model.refutations + refuted.astype(jnp.int32), 0
-    )
+    # A second failure of the check is not put down to an old Hessian or to damping.
+    is_singular = stopping.is_undamped(task, before) & ~stopping.is_resolved(task, before)
+    refutations = model.refutations + jnp.where(refuted, 1 + is_singular.astype(jnp.int32), 0)
+    refutations = jnp.where(stopping.is_near(correction) | closing, refutations, 0)
     # Without damping, steps that do not shrink have met less curvature than the Hessian resolves.
     slow = trial.accepted & (model.damping <= floor) & (correction.length > before.length / 2)
     slow &= (correction.distance < jnp.inf) & (task.goal is None)
     needed = run.needs_krylov | slow | (refutations > 1) | (run.idle == _STUCK)
-    stale = jnp.where(
-        trial.accepted, mispredicted | needed, refuted | (rejected & (model.rejections == 0))
-    )
+    is_suspect = (refuted & ~is_singular) | (rejected & (model.rejections == 0))
+    stale = jnp.where(trial.accepted, mispredicted, is_suspect)
     model = model._replace(
         stale=stale,
         damping=damping,

@@ -32,7 +32,9 @@ def _wants_probe(task: Task, run: Run) -> jax.Array:
 def measure(task: Task, run: Run) -> Run:
     pace = run.pace
     if run.model is not None:  # a probe of the working set does not hold for the whole
-        run = run._replace(probe=run.probe._replace(valid=run.probe.valid & (pace.travelled < jnp.inf)))
+        run = run._replace(
+            probe=run.probe._replace(valid=run.probe.valid & (pace.travelled < jnp.inf))
+        )
     wanted = (pace.travelled > _RESCALE) | (_wants_probe(task, run) & (pace.travelled > 0))
     scale, spent = scaling.equilibrate(task.problem, run.point, run.scale, wanted)
     changed = (abs(scale.own - run.scale.own) > 0).any()

@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.linear_algebra import cholesky, cholesky_solve
-from nesterov_optax._core.tracing import run_if
-from nesterov_optax.solve.core import newton, search
+from nesterov_optax.solve.core import factors, newton, search
+from nesterov_optax.solve.core.factors import Factor
 from nesterov_optax.solve.core.problem import Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.state import Model
 from nesterov_optax.solve.core.vector import Vector, where
 
-_FISTA_STEPS = 30  # before a factorization, which alone would pass one kink at a time
-_CHEAP = 128  # entries: up to here, a factorization is not worth keeping
+_FISTA_STEPS = 24  # before a factorization, which alone would pass one kink at a time
 _SETTLED = 1e-3  # of the step: a smaller move ends the solve where h is curved
 
 
@@ -30,7 +28,7 @@ class Minimum(NamedTuple):
     curvature: jax.Array  # along that
     free: Vector  # not 0 in the free entries
     solved: jax.Array
-    factor: jax.Array
+    factor: Factor
     factored: jax.Array
 
 
@@ -40,9 +38,15 @@ def product(model: Model, v: Vector) -> Vector:
 
 
 def minimum(
-    problem: Problem, model: Model, u: Vector, gradient: Vector, scale: Scale, is_new: Any
+    problem: Problem,
+    model: Model,
+    u: Vector,
+    gradient: Vector,
+    scale: Scale,
+    in_use: jax.Array,
+    is_new: Any,
 ) -> Minimum:
-    """`is_new` says that the active set may be far from the answer's."""
+    """On the slots `in_use`. `is_new` says that the active set may be far from the answer's."""
     d, t, eps = scale.d, model.step_size, problem.eps
     damping = scale.weighted(scale.weighted(u.filled(1))) * model.damping
     random = scale.weighted(where(scale.uncurved, 0, u.random(-4)))
@@ -54,14 +58,16 @@ def minimum(
         """From y, at which the model's gradient is `slope`."""
         free = system.free(u.random(-1))
         factored = jnp.append(free.flat, model.damping)
-        changed = u.size <= _CHEAP or jnp.any(factored != last.factored)
-        factor, _ = run_if(changed, lambda _: _factor(problem, system, model, damping), last.factor)
+        block = _block(problem, system, model, damping)
+        factor = factors.of(
+            block, (free.flat != 0) & in_use, last.factor, jnp.any(factored != last.factored)
+        )
         enforced, target = system.equation(y, slope)
         targets = jnp.stack([target.flat, system.free(random).flat], axis=1)
-        w, probe = map(u.from_flat, cholesky_solve(factor, targets).T)
+        w, probe = map(u.from_flat, factors.solve(factor, targets).T)
         move, weighted = enforced + system.free(w), scale.weighted(probe)
         curvature = probe.flat @ targets[:, 1] / (weighted @ weighted)
-        probe, solved = system.free(probe), ~jnp.isnan(factor[-1, -1])
+        probe, solved = system.free(probe), factor.is_definite
         return Minimum(
             y + move, move, last.subgradient, probe, curvature, free, solved, factor, factored
         )
@@ -79,7 +85,9 @@ def minimum(
 
     def iterate(carry: tuple[Minimum, jax.Array, jax.Array]) -> Any:
         last, count, _ = carry
-        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS * jnp.minimum(count + 1, 8), 0).astype(jnp.int32)
+        # The more a factorization costs, the more of them it pays to spare.
+        factor = jnp.where(last.factor.is_small, 1, jnp.minimum(count + 1, 8))
+        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS * factor, 0).astype(jnp.int32)
         s = jax.lax.fori_loop(0 * steps, steps, fista, (last.step, last.step))[0]
         y, slope = u + s, gradient + damped(s)
         system = newton.system(problem, y - slope * t, t, d, damped)
@@ -96,7 +104,9 @@ def minimum(
 
         rounding = (16 * eps) ** 2 * (y @ y + u @ u + slope @ slope * t * t)
         tries = jnp.where(found.solved, search.TRIES, 0)
-        length, _, end, _ = search.line_search(line, -jnp.abs(shift @ (y - system.p)), system.p, tries)
+        length, _, end, _ = search.line_search(
+            line, -jnp.abs(shift @ (y - system.p)), system.p, tries
+        )
         s, z = s + move * length, y + move * length - (slope + turn * length) * t
         gap = y + move * length - end
         solved = (length == 1) & ((gap @ gap <= rounding) | (move @ move <= _SETTLED**2 * (s @ s)))
@@ -112,18 +122,28 @@ def minimum(
     return found._replace(step=found.end - u)
 
 
-def _factor(problem: Problem, system: newton.System, model: Model, damping: Vector) -> jax.Array:
-    """That of S, with the directions that h holds filled in. It is NaN unless S is definite."""
+def _block(problem: Problem, system: newton.System, model: Model, damping: Vector) -> Any:
+    """S on the rows that are picked, with the directions that h holds filled in."""
+    hessian, t = model.hessian, system.step
     if problem.is_entrywise:
         free = system.free(damping.filled(1)).flat
-        own = free * ((1 - free) / system.step + free * damping.flat) + jnp.where(free == 0, 1, 0)
-        return cholesky(free * model.hessian * free[:, None] + jnp.diag(own))
+        own = free * ((1 - free) / t + free * damping.flat) + jnp.where(free == 0, 1, 0)
+
+        def block(pick: factors.Pick) -> jax.Array:
+            return pick(free, 0) * pick(pick(hessian, 0), 1) * pick(free, 0)[:, None] + jnp.diag(
+                pick(own, 0)
+            )
+
+        return block
 
     def column(e: jax.Array) -> jax.Array:
         return system.free(damping.from_flat(e)).flat
 
-    eye = jnp.eye(damping.size, dtype=damping.dtype)
-    free = jax.vmap(column)(eye) if problem.has_prox_jacobian else jax.lax.map(column, eye)
-    held, hessian = eye - free, model.hessian + jnp.diag(damping.flat)
-    matrix = free @ (held / system.step + hessian @ free.T) + problem.eps**0.25 * held @ held.T
-    return cholesky((matrix + matrix.T) / 2)
+    def coupled(pick: factors.Pick) -> jax.Array:
+        eye = pick(jnp.eye(damping.size, dtype=damping.dtype), 0)
+        free = jax.vmap(column)(eye) if problem.has_prox_jacobian else jax.lax.map(column, eye)
+        held, damped = eye - free, free @ hessian + free * damping.flat
+        matrix = (held / t + damped) @ free.T + problem.eps**0.25 * held @ held.T
+        return (matrix + matrix.T) / 2
+
+    return coupled

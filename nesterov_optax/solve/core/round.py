@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import choose, first_that_holds
-from nesterov_optax.solve.core import direct, iterative, scaling, search, stage, stopping, working_set
+from nesterov_optax.solve.core import (
+    direct,
+    iterative,
+    scaling,
+    search,
+    stage,
+    stopping,
+    working_set,
+)
 from nesterov_optax.solve.core.krylov import flat_curvature
 from nesterov_optax.solve.core.state import Correction, Probe, Run, Task
 from nesterov_optax.solve.core.vector import Vector
@@ -77,7 +85,9 @@ def _judged(
         steps=steps,
         evaluations=run.evaluations + trial.evaluations,
         length=jnp.where(trial.accepted, correction.length, jnp.inf),
-        was_exact=trial.accepted & (correction.distance < jnp.inf) & direct.is_undamped(task, run),
+        was_exact=trial.accepted
+        & (correction.distance < jnp.inf)
+        & stopping.is_undamped(task, run),
         descended=fall > stopping.ROUNDING * task.problem.eps * jnp.abs(point.value),
         record=jnp.where(shorter | lower, correction.length, run.record),
         lowest=jnp.where(lower, point.value, run.lowest),
@@ -116,7 +126,9 @@ def start(task: Task, x: Vector, last: Run | None = None, units: Vector | None =
         idle=count,
         concave=no,
         needs_krylov=no,
-        overflowed=working_set.is_crowded(problem, point, model) if last is None else last.overflowed,
+        overflowed=working_set.is_crowded(problem, point, model)
+        if last is None
+        else last.overflowed,
         doubtful=no,
         faded=x.filled(False, bool),
         probe=Probe(x.filled(0), x.filled(0), zero, infinity, no),

@@ -25,7 +25,9 @@ class Scale(NamedTuple):
 
     def renewed(self, problem: Problem, own: Vector, uncurved: Vector) -> "Scale":
         least = where(uncurved, self.least, minimum(self.least, own))
-        return Scale(own, problem.tie(own) if problem.is_curved else None, uncurved, least)
+        if problem.is_curved:  # which may give an entry the curvature that f does not
+            return Scale(own, problem.tie(own), uncurved.filled(False), least)
+        return Scale(own, None, uncurved, least)
 
     @property
     def d(self) -> Vector:
@@ -100,7 +102,11 @@ def equilibrate(problem: Problem, point: Point, old: Scale, wanted: Any) -> tupl
         common = ratio(
             where(uncurved, 0, octaves).sum(), where(uncurved, 0, d.filled(1)).sum(), 0.0
         )
-        factors = where(uncurved & ~(abs(point.gradient) > 0), where(factors > 1, maximum(factors, jnp.exp2(common)), jnp.exp2(common)), factors)
+        factors = where(
+            uncurved & ~(abs(point.gradient) > 0),
+            where(factors > 1, maximum(factors, jnp.exp2(common)), jnp.exp2(common)),
+            factors,
+        )
         factors = where(uncurved | (abs(octaves - common) > 1), factors, jnp.exp2(common))
         return where(changed, each(power_of_two, d * factors), d), uncurved, passes + 1, changed
 

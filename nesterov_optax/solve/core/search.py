@@ -65,7 +65,13 @@ def line_search(line: Line, slope: jax.Array, like: Any, tries: Any, exact: Any 
             choose(accepted | (best.length == 0), result, best.result),
             best.tries + 1,
         )
-        return best, low, high, jnp.where(onward, 2 * length, _between(low, high, beyond)), done
+        return (
+            best,
+            low,
+            high,
+            jnp.where(onward, 2 * length, _between(low, high, beyond, falling)),
+            done,
+        )
 
     nothing = Found(zero, zero, like, jnp.zeros((), jnp.int32))
     first = nothing, End(zero, slope), End(zero + jnp.inf, zero), zero + 1, jnp.zeros((), bool)
@@ -74,11 +80,12 @@ def line_search(line: Line, slope: jax.Array, like: Any, tries: Any, exact: Any 
     return jax.lax.while_loop(lambda c: ~c[-1] & (c[0].tries < tries), narrow, first)[0]
 
 
-def _between(low: End, high: End, beyond: End) -> jax.Array:
+def _between(low: End, high: End, beyond: End, was_short: jax.Array) -> jax.Array:
     """By a secant. After a kink the slope is a steep ramp, whose foot two points on it give."""
     span = high.length - low.length
     ramp = 1 - high.slope / (beyond.slope - high.slope) * ((beyond.length - high.length) / span)
-    secant = jnp.clip(jnp.nan_to_num(low.slope / (low.slope - high.slope)), 0.1, 0.9)
+    least = jnp.where(was_short, 0.5, 0.1)  # or a steep far end would hold the secant back
+    secant = jnp.clip(jnp.nan_to_num(low.slope / (low.slope - high.slope)), least, 0.9)
     on_ramp = (high.slope > 0) & (ramp > 0) & (ramp < 1)
     share = jnp.where(on_ramp, jnp.minimum(ramp, 0.5), jnp.where(high.slope > 0, secant, 0.3))
     return low.length + span * share

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nesterov_optax.convex.method import Rule
+from nesterov_optax.solve.core.factors import Factor
 from nesterov_optax.solve.core.problem import Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.vector import Vector
@@ -81,7 +82,7 @@ class Model(NamedTuple):
     stale: jax.Array
     step_size: jax.Array  # at which gradient steps on it are stable
     damping: jax.Array
-    factor: jax.Array  # Cholesky's, of Newton's system
+    factor: Factor  # of Newton's system
     factored: jax.Array  # tells the active set and the damping that it was made for
     rejections: jax.Array  # steps in a row
     refutations: jax.Array  # times in a row that the last check has failed

@@ -43,6 +43,16 @@ def least_damping(task: Task) -> float:
     return float(task.problem.hessian_eps**0.7)
 
 
+def is_undamped(task: Task, run: Run) -> Any:
+    return run.model is None or run.model.damping <= least_damping(task)
+
+
+def is_resolved(task: Task, run: Run) -> jax.Array:
+    """Whether the least curvature is well above the damping, and so above rounding."""
+    damping = least_damping(task) if run.model is None else run.model.damping
+    return damping <= _MISS * run.probe.curvature
+
+
 def magnitudes(x: Vector, start: Vector) -> Vector:
     return maximum(abs(x), abs(start) * _AT_ZERO)
 
@@ -141,20 +151,18 @@ def confirm(
     """
     probe, d = run.probe, run.scale.d
     is_exact = run.needs_krylov if task.algebra.capacity else jnp.ones((), bool)
-    damping = least_damping(task) if run.model is None else run.model.damping
-    is_resolved = damping <= _MISS * probe.curvature
-    is_undamped = damping <= least_damping(task)
+    resolved, undamped = is_resolved(task, run), is_undamped(task, run)
     if task.goal is not None:  # whose kinks are too near each other for that check
         fall = run.point.value - trial.point.value
         allowed = negligible(task, run, correction.size) + noise_at(run, correction.size)
-        is_exact |= (is_resolved & ~correction.unscaled) | (is_undamped & ~task.goal.strict)
+        is_exact |= (resolved & ~correction.unscaled) | (undamped & ~task.goal.strict)
         return is_exact & ~(trial.accepted & (fall > allowed)), jnp.zeros((), bool)
 
     length = check_length(run, correction)
     miss = (trial.point.gradient - run.point.gradient) * d / length - probe.response
     miss = where(abs(probe.direction) > 0, run.scale.unweighted(miss), 0)
-    passed = (largest(miss) <= _MISS * probe.unit) & is_resolved
-    passed &= is_undamped | ~correction.unscaled
+    passed = (largest(miss) <= _MISS * probe.unit) & resolved
+    passed &= undamped | ~correction.unscaled
     # Only on a parabola is it certain that rounding held up a step which is long beside ‖u‖.
     is_exact &= is_near(correction) | (probe.curvature == 0)
     return passed | is_exact, ~passed | correction.unscaled
@@ -165,7 +173,7 @@ def has_diverged(point: Point, origin: Any, flat: float) -> jax.Array:
 
     `origin` has the solve's `start`, its `start_value` and the present `size`.
     """
-    horizon = safe_range(point.x)[1] * epsilon(point.x.dtype)
+    horizon = safe_range(point.x)[1] ** 0.5
     drop, x = origin.start_value - point.value, abs(point.x)
     straight = drop / origin.size < flat * origin.size
     straight &= drop > _FAR_OUT * jnp.abs(origin.start_value)

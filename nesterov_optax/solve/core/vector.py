@@ -41,7 +41,7 @@ class Vector:
         return each(jnp.abs, self)
 
     def __matmul__(self, other: "Vector") -> jax.Array:
-        return (self * other).sum()
+        return vectors.dots((self, other))[0]
 
     @property
     def size(self) -> int:
@@ -66,13 +66,14 @@ class Vector:
         return each(lambda x: x.astype(dtype), self)
 
     def sum(self) -> jax.Array:
-        return functools.reduce(jnp.add, map(jnp.sum, self.blocks))
+        return self @ self.filled(1)
 
     def any(self) -> jax.Array:
-        return functools.reduce(jnp.logical_or, map(jnp.any, self.blocks))
+        return self.astype(np.float32).sum() > 0  # one kernel, where a reduction takes three
 
     def norm(self) -> jax.Array:
-        return vectors.norm(self)
+        """For scaled vectors, whose squares are in range."""
+        return vectors.root(self @ self)
 
     def filled(self, value: Any, dtype: Any = None) -> "Vector":
         """A constant vector, sharded like this one."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from nesterov_optax.solve.core.problem import Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
-from nesterov_optax.solve.core.state import Model, Run
+from nesterov_optax.solve.core.state import Model
 from nesterov_optax.solve.core.vector import Vector
 
 CAPACITY = 256  # a factorization of this size costs about as much as a few gradients
@@ -104,11 +104,11 @@ def is_crowded(problem: Problem, point: Point, model: Model | None) -> jax.Array
     return (up & down).sum() > len(model.slots)
 
 
-def renewed(members: Members | None, model: Model) -> tuple[jax.Array, Any, Any]:
-    """The next slots, how many of the first have a known Hessian, and how many are in use."""
+def renewed(members: Members | None, model: Model) -> tuple[jax.Array, jax.Array, Any, Any]:
+    """The next slots and their Hessian, how many of the first it covers, and how many are in use."""
     capacity, zero = len(model.slots), jnp.zeros((), jnp.int32)
     if members is None:
-        return model.slots, zero, zero + capacity
+        return model.slots, model.hessian, zero, zero + capacity
     size, used = len(members.wanted), model.slots < len(members.wanted)
     # Held entries stay for as long as their Hessian does, since they may be freed again.
     afresh = model.stale | used[-1]
@@ -126,4 +126,5 @@ def renewed(members: Members | None, model: Model) -> tuple[jax.Array, Any, Any]
     scores = scores.at[jnp.where(kept, model.slots, size)].set(places, mode="drop")
     slots = jax.lax.top_k(scores, capacity)[1].astype(jnp.int32)
     slots = jnp.where(jnp.arange(capacity, dtype=jnp.int32) < total, slots, size)
-    return slots, jnp.where(afresh, 0, count), total
+    order = jnp.argsort(~kept)
+    return slots, model.hessian[order][:, order], jnp.where(model.stale, 0, count), total

@@ -100,7 +100,9 @@ class _Call:
             return self._converted(leaf) if whole else conversion.unwrappable(self._converted(leaf))
 
         self.culprit = None
-        template, arrays = arguments.separate(self._structure.unflatten(map(prepared, self._leaves)))
+        template, arrays = arguments.separate(
+            self._structure.unflatten(map(prepared, self._leaves))
+        )
 
         def run(params: Tree, *arrays: Any) -> Tree:
             call = template.filled(arrays)
@@ -109,8 +111,14 @@ class _Call:
                 return check(function(params, *args))
             except Exception as error:
                 given = zip(self._leaves, self._structure.flatten_up_to(call), strict=True)
-                suspects = {id(new): id(old) for old, new in given if conversion.is_foreign(old) and new is not old}
-                self.culprit = next((suspects[key] for key in _involved(error) if key in suspects), None)
+                suspects = {
+                    id(new): id(old)
+                    for old, new in given
+                    if conversion.is_foreign(old) and new is not old
+                }
+                self.culprit = next(
+                    (suspects[key] for key in _involved(error) if key in suspects), None
+                )
                 raise
 
         return programs.trace(run, params, bound=arrays)
@@ -119,7 +127,9 @@ class _Call:
 def _involved(error: Exception) -> list[int]:
     """The identities of the object that lacked an attribute, and of those that JAX was given."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    given = (f.f_locals.values() for f in frames if f.f_globals.get("__name__", "").startswith("jax."))
+    given = (
+        f.f_locals.values() for f in frames if f.f_globals.get("__name__", "").startswith("jax.")
+    )
     values = [getattr(error, "obj", None), *itertools.chain.from_iterable(given)]
     return [id(x) for value in values for x in (value if type(value) is tuple else [value])]
 

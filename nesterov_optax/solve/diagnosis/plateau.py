@@ -113,15 +113,15 @@ class _Edge(NamedTuple):
 def _edge(site: Site, ray: Vector, error: jax.Array, wanted: Any, measured: Any) -> _Edge:
     """Evaluates the end of `ray`. If the slope has risen there, finds where it meets each level."""
     eps, value = site.problem.eps, site.point.value
-    bisections = 1 - round(math.log2(eps))  # a step may have gone far beyond the edge
+    bisections = 2 - round(math.log2(eps))  # a step may have gone far beyond the edge
     length = site.scale.weighted(ray).norm()
     heading, noise = ray / length, site.noise(site.size + length)
     floor = site.least_slope(heading) + error
     negligible = (value > 0) & (value * eps**-3 < jnp.abs(site.doubt.start_value))
 
     def bisect(edge: _Edge) -> _Edge:
-        at_end = edge.count == 0
-        share = jnp.where(at_end, 1, (edge.below + edge.above) / 2)
+        at_end, is_second = edge.count == 0, edge.count == 1
+        share = jnp.where(at_end, 1, jnp.where(is_second, eps**0.5, (edge.below + edge.above) / 2))
         there, slope = site.slope_at(ray * share, heading)
         lower = (there.value < value - noise) | (negligible & (there.value <= value / 2))
         over = at_end | (slope > edge.level)
@@ -149,6 +149,7 @@ def _edge(site: Site, ray: Vector, error: jax.Array, wanted: Any, measured: Any)
 
     def is_open(edge: _Edge) -> jax.Array:
         has_risen = measured & (edge.top > edge.level) & (edge.count <= _LEVELS * bisections)
+        has_risen &= edge.above > eps**0.5  # a slope that rises at once leaves no plateau
         return jnp.asarray(wanted & ((edge.count == 0) | has_risen))
 
     zero, no, count = jnp.zeros_like(length), jnp.zeros((), bool), jnp.zeros((), jnp.int32)

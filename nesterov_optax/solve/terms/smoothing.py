@@ -5,6 +5,7 @@ A term's entry is then measured by how far such units move it. At a width of 1 i
 as curved as the rest of the objective.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -108,8 +109,9 @@ class First(NamedTuple):
 
 
 def first(problem: Problem, terms: tuple[Term, ...], x: Vector) -> First:
-    point, unscaled = problem.evaluate(x), scaling.guessed(problem, x.filled(1))
-    scale, spent = scaling.equilibrate(problem, point, unscaled, True)
+    smooth = dataclasses.replace(problem, operator=None) if problem.is_curved else problem
+    point = problem.evaluate(x)
+    scale, spent = scaling.equilibrate(smooth, point, scaling.guessed(smooth, x.filled(1)), True)
     maps = [Map.of(term, problem.layout, x) for term in terms]
 
     total_slope = abs(point.gradient) + _slopes(problem.penalty, x)
