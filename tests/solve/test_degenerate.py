@@ -1,5 +1,7 @@
 """Problems with no minimizer, with many, and with stationary points that are none."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,41 @@ def test_a_rare_category_with_one_outcome(loss, baseline):
             nag.minimize(loss, np.zeros(3), x, y)
 
 
+def raw(seed, kind):
+    """A year, a price, a column in any unit, and a flag. It separates, or all of them do."""
+    rng = np.random.default_rng(seed)
+    z, rare = rng.normal(size=(300, 3)), np.arange(300) < rng.choice([1, 3, 20])
+    x = np.c_[2000 + 8 * z[:, 0], 2e5 * np.exp(0.4 * z[:, 1]), 10 ** rng.uniform(-3, 3) * z[:, 2]]
+    logits = (x - x.mean(0)) / x.std(0) @ rng.normal(size=3)
+    if kind == "all":
+        return np.c_[np.ones(300), x, rng.random(300) < 0.3], 1.0 * (logits > 0.1)
+    y = np.where(rare, rng.integers(2), logits + rng.logistic(size=300) > 0)
+    return np.c_[np.ones(300), x, rare ^ (kind == "baseline")], 1.0 * y
+
+
+def naive(w, x, y):
+    """It overflows, and far out JAX's second derivative of it is wrong."""
+    return jnp.mean(jnp.log1p(jnp.exp(x @ w)) - y * (x @ w))
+
+
+def hinge(w, x, y):
+    return jnp.mean(jnp.maximum(1 - (2 * y - 1) * (x @ w), 0) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "allowed"),
+    [
+        (logistic, {Status.NO_MINIMIZER}),
+        (naive, {Status.NO_MINIMIZER, Status.STALLED, Status.MAX_STEPS}),
+        (hinge, {Status.CONVERGED}),
+    ],
+)
+def test_separated_data_on_raw_columns(loss, allowed):
+    for seed, kind in itertools.product(range(50), ["all", "flag", "baseline"]):
+        fit = nag.minimize(loss, np.zeros(5), *raw(seed, kind), max_steps=500, throw=False)
+        assert int(fit.status) in allowed, (seed, kind)
+
+
 MATRIX = np.random.default_rng(0).normal(size=(5, 10))
 NO_MINIMIZER = {
     "exponential": lambda x: jnp.exp(-x).sum(),
@@ -88,9 +125,6 @@ def test_the_message_names_leaves_under_jit():
 
 
 def test_a_squared_hinge_on_separated_data_has_minimizers():
-    def hinge(w, x, y):
-        return jnp.mean(jnp.maximum(1 - (2 * y - 1) * (x @ w), 0) ** 2)
-
     for seed in range(30):
         assert nag.minimize(hinge, np.zeros(4), *separated(seed)).value < EPS
 

@@ -1,5 +1,7 @@
 """`path` against scikit-learn and closed forms."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,11 +94,29 @@ def test_penalties_without_a_largest_strength():
             return nag.path(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * TARGET, prox=operator)
 
     assert_allclose(solve(0.5, 1.0).strengths[0], 6, rtol=1e-6)
-    for arguments in [(0.0, 1.0), (0.0, 0.0), (1.0, 1.0, 0 * TARGET)]:
+    for arguments in [(0.0, 1.0), (0.0, 0.0)]:
         with pytest.raises(ValueError, match="no largest strength"):
             solve(*arguments)
+    assert_array_equal(solve(1.0, 1.0, 0 * TARGET).params, 0)
     with pytest.raises(nag.BadStartError):
         solve(1.0, 1.0, np.nan * TARGET)
+
+
+def test_a_constant_response_gives_the_null_model(x64):
+    raw, y = load_diabetes(return_X_y=True, scaled=False)
+    for x, level in itertools.product([raw, raw - raw.mean(0)], [0, 3.7, 1e6 / 3]):
+        found = lasso(x, 0 * y + level)
+        assert_array_equal(found.params["w"], 0)
+        assert_allclose(found.params["b"], level, rtol=1e-12)
+        assert np.all(found.strengths > 0)
+
+
+def test_with_a_zero_sum_it_starts_at_the_least_strength():
+    """The multiplier centers the gradient, so half of its range is left."""
+    terms = [(jnp.sum, prox.box(0, 0))]
+    found = nag.path(distance, np.zeros((2, 3)), prox=prox.l1(1.0), terms=terms, strengths=3)
+    assert_allclose(found.strengths[0], np.ptp(TARGET) / 2, rtol=3e-4)
+    assert_array_equal(found.params[0], 0)
 
 
 def test_a_path_with_terms(x64):

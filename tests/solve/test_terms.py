@@ -2,6 +2,7 @@
 
 import functools
 
+import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -204,6 +205,15 @@ def test_affine_functions_are_recognized(function):
 def test_bad_terms(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nag.minimize(None, jnp.ones(3), **options)
+
+
+def test_third_order_trend_filtering(x64):
+    for seed, strength in enumerate([1.0, 30.0, 1000.0]):
+        y = np.sin(np.linspace(0, 6, 100)) + 0.3 * np.random.default_rng(seed).normal(size=100)
+        terms, u = [(lambda w: jnp.diff(w, 4), prox.l1(strength))], cp.Variable(100)
+        fit = nag.minimize(lambda w, y: jnp.sum((w - y) ** 2) / 2, np.zeros(100), y, terms=terms)
+        least = structured.least(cp.sum_squares(u - y) / 2 + strength * cp.norm1(cp.diff(u, 4)))
+        assert_allclose(fit.value, least(), rtol=1e-6)
 
 
 def test_a_perfect_fit_converges():

@@ -16,7 +16,6 @@ from nesterov_optax.solve.core.vector import Vector
 TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
 MOST_LOST = 0.75  # of the gain that its model promised: a damped step that loses more is rejected
 _LEVEL = 0.1  # of the first slope: a point with less ends the search (Wolfe's condition)
-_FADED = 1e-5  # of that level: where a search along an exponential tail ends
 _TANGENT_SLACK = 0.01  # of the tangent's fall: more than rounding adds to it
 
 
@@ -38,7 +37,9 @@ class Found(NamedTuple):
 Line = Callable[[jax.Array], tuple[Any, jax.Array, Any]]
 
 
-def line_search(line: Line, slope: jax.Array, like: Any, tries: Any, exact: Any = True) -> Found:
+def line_search(
+    line: Line, slope: jax.Array, like: Any, tries: Any, exact: Any = True, negligible: Any = 0.0
+) -> Found:
     """Brackets the root of the slope, from a length of 1. Values only rule points out.
 
     Slopes stay accurate where values differ by rounding alone, as in Hager and Zhang's search.
@@ -54,10 +55,11 @@ def line_search(line: Line, slope: jax.Array, like: Any, tries: Any, exact: Any 
         falling = sound & (slope < 0)
         accepted = sound & ((slope <= level) | (rise < best.rise - 1))
         beyond, low, high = high, choose(falling, here, low), choose(falling, high, here)
-        # A slope that only fades is followed until little is left of it.
+        # A slope that only fades is followed until it has a `negligible` fall left.
         onward = falling & (high.length == jnp.inf)
-        fading = onward & (length > 1) & (slope * length < -_FADED * level)
+        fading = onward & (length > 1)
         done = accepted & (jnp.abs(slope) <= level) & ~fading
+        done |= onward & (-slope * length <= negligible)
         done |= (accepted | (best.length > 0)) & (high.length - low.length <= width * length)
         best = Found(
             jnp.where(accepted, length, best.length),
@@ -144,7 +146,14 @@ def along(task: Task, run: Run, correction: Correction, closing: jax.Array) -> T
         tries = jnp.where(~checking & (bends | (task.goal is not None)), TRIES, 1)
         tries = jnp.where(checking | (correction.length > 0), tries, 0)
     exact = algebra.capacity > 0 or task.goal is not None
-    found = line_search(line, correction.slope, point, tries, exact)
+    found = line_search(
+        line,
+        correction.slope,
+        point,
+        tries,
+        exact,
+        stopping.ROUNDING * problem.eps * jnp.abs(point.value),
+    )
     accepted = (found.length > 0) & ~checking & (closing | (run.steps < task.max_steps))
     there, share = found.result, found.length
 

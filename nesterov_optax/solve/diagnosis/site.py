@@ -30,7 +30,11 @@ class Site(NamedTuple):
     def of(problem: Problem, x: Vector, scale: Scale, doubt: Doubt) -> "Site":
         point, d = problem.evaluate(x), scale.d
         system = newton.system(problem, x / d - point.gradient * d, 1.0, d, lambda v: v)
-        suspects = doubt.faded & (abs(system.free(x.random(-1))) > 0)
+        free, suspects = system.free(x.random(-1)), doubt.faded
+        if problem.operator is not None and problem.is_polyhedral:
+            # An entry may have all of its curvature with those that h holds.
+            suspects |= abs(problem.hessian(x, d)(free)) <= 0
+        suspects &= abs(free) > 0
         residual, size = system.reduced(point.gradient * d), scaling.extent(doubt.size, point.value)
         return Site(
             problem, point, scale, doubt, system.free, system.subgradient, residual, suspects, size
