@@ -59,7 +59,8 @@ class Doubt(NamedTuple):
     size: jax.Array  # ‖u‖
     direction: Vector  # of least curvature
     curvature: jax.Array  # along it, or 0 if it is flat
-    faded: Vector  # the entries that have next to no effect on f
+    unsettled: Vector  # the entries that still move, or have lost their curvature
+    concave: jax.Array  # whether negative curvature was seen
     perfect: jax.Array  # whether the value is 0 but for the rounding of the terms
 
 

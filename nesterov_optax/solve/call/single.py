@@ -89,7 +89,8 @@ class Single(NamedTuple):
             size=run.size,
             direction=probe.direction,
             curvature=probe.curvature,
-            faded=run.faded,
+            unsettled=run.unsettled,
+            concave=run.concave,
             perfect=jnp.zeros((), bool),
         )
         doubt = doubt if outer is None else multipliers.doubt(doubt, run, outer)

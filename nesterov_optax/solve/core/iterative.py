@@ -215,6 +215,11 @@ def _read(
     if task.problem.operator is not None:
         slope += (run.point.gradient * scale.d + system.subgradient) @ enforced
 
+    # Beside a flat direction, a long step that gains nothing only follows the gradient's rounding.
+    is_futile = probe.valid & (probe.curvature == 0) & (scale.weighted(step).norm() > size / 10)
+    is_futile &= jnp.abs(slope) <= stopping.value_noise(run.point.value, None, size)
+    step, level = choose(is_futile, step.filled(0), step), level | is_futile
+
     # From a saddle, it goes down the probe's direction.
     saddle = probe.valid & (probe.curvature < 0)
     side = jnp.where(scale.weighted(probe.direction) @ target < 0, -reach, reach)

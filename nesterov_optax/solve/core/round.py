@@ -58,8 +58,10 @@ def _judged(
     confirmed, doubtful = stopping.confirm(task, run, correction, trial)
     converged = closing & confirmed
     point = choose(trial.accepted, trial.point, run.point)
-    if task.goal is None:  # the trial was a check, and the last correction needs none
-        point = point._replace(x=choose(converged, correction.end * run.scale.d, point.x))
+    if task.goal is None:  # the trial was the check, which vouches for the last correction
+        point = point._replace(
+            x=choose(converged & ~doubtful, correction.end * run.scale.d, point.x)
+        )
 
     fall = run.point.value - point.value
     lower = point.value < run.lowest - stopping.value_noise(point.value, None, correction.size)
@@ -79,7 +81,7 @@ def _judged(
         ((run.steps >= task.max_steps) & ~closing, Status.MAX_STEPS),
         otherwise=run.status,
     )
-    faded = stopping.faded(run, correction)
+    unsettled, is_suspicious = stopping.unsettled(run, correction)
     return run._replace(
         status=status,
         steps=steps,
@@ -93,8 +95,8 @@ def _judged(
         lowest=jnp.where(lower, point.value, run.lowest),
         idle=idle,
         concave=run.concave | (correction.curvature < 0),
-        doubtful=doubtful | ~converged | (faded & stopping.is_visible(run)).any(),
-        faded=faded,
+        doubtful=doubtful | ~converged | is_suspicious,
+        unsettled=unsettled,
     )
 
 
@@ -130,7 +132,7 @@ def start(task: Task, x: Vector, last: Run | None = None, units: Vector | None =
         if last is None
         else last.overflowed,
         doubtful=no,
-        faded=x.filled(False, bool),
+        unsettled=x.filled(False, bool),
         probe=Probe(x.filled(0), x.filled(0), zero, infinity, no),
         model=model,
         pace=stage.first(task, x),

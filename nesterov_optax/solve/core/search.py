@@ -16,6 +16,7 @@ from nesterov_optax.solve.core.vector import Vector
 TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
 MOST_LOST = 0.75  # of the gain that its model promised: a damped step that loses more is rejected
 _LEVEL = 0.1  # of the first slope: a point with less ends the search (Wolfe's condition)
+_LONGEST = 64  # Newton steps: enough to take an exponential tail below rounding
 _TANGENT_SLACK = 0.01  # of the tangent's fall: more than rounding adds to it
 
 
@@ -59,7 +60,7 @@ def line_search(
         onward = falling & (high.length == jnp.inf)
         fading = onward & (length > 1)
         done = accepted & (jnp.abs(slope) <= level) & ~fading
-        done |= onward & (-slope * length <= negligible)
+        done |= onward & ((-slope * length <= negligible) | (length >= _LONGEST))
         done |= (accepted | (best.length > 0)) & (high.length - low.length <= width * length)
         best = Found(
             jnp.where(accepted, length, best.length),

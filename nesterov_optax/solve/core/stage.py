@@ -82,7 +82,7 @@ def accelerate(task: Task, run: Run) -> Run:
         point=best,
         length=jnp.where(lower, jnp.inf, run.length),
         idle=jnp.where(lower, 0, run.idle),
-        probe=run.probe._replace(valid=run.probe.valid & ~lower),
+        probe=run.probe._replace(valid=run.probe.valid & ~wanted),
         pace=pace,
     )
 

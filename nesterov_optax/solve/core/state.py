@@ -122,7 +122,7 @@ class Run(NamedTuple):
     needs_krylov: jax.Array  # whether the Hessian that is held will not do
     overflowed: jax.Array  # whether more entries are free than the working set holds
     doubtful: jax.Array  # whether it ended where f is no parabola, so that it must be examined
-    faded: Vector  # the entries that have next to no effect on f
+    unsettled: Vector  # the entries that still move, or have lost their curvature
     probe: Probe
     model: Model | None
     pace: Pace

@@ -119,17 +119,14 @@ def _is_moving(run: Run, correction: Correction) -> Vector:
     return abs(correction.step) * run.scale.d > magnitudes(run.point.x, run.start) * eps**0.25
 
 
-def faded(run: Run, correction: Correction) -> Vector:
-    """The entries that hardly count in the value, and that are unsettled or have lost curvature."""
+def unsettled(run: Run, correction: Correction) -> tuple[Vector, jax.Array]:
+    """The entries that still move or have lost their curvature, and whether that raises a doubt."""
     scale, terms = run.scale, jnp.maximum(run.size, jnp.sqrt(jnp.abs(run.point.value)))
-    unsettled = _is_moving(run, correction) | (scale.own > scale.least * _FADED)
-    return scale.uncurved | (unsettled & (abs(run.point.x / scale.own) <= terms * _ACCEPTABLE))
-
-
-def is_visible(run: Run) -> Vector:
-    """The curved entries that are more than rounding in ‖u‖. The check has seen to the others."""
-    least = run.size * (2 * ROUNDING * epsilon(run.size.dtype))
-    return ~run.scale.uncurved & (abs(run.point.x / run.scale.own) > least)
+    u, rounding = abs(run.point.x / scale.own), 2 * ROUNDING * epsilon(terms.dtype) * run.size
+    faded = (scale.own > scale.least * _FADED) & (u <= terms * _ACCEPTABLE)
+    marked = _is_moving(run, correction) | faded
+    # One that is lost in the rounding of ‖u‖ is 0, or it has made the check fail.
+    return marked | scale.uncurved, (marked & (u > rounding)).any()
 
 
 def negligible(task: Task, run: Run, size: jax.Array) -> jax.Array:

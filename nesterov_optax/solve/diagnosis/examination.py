@@ -10,6 +10,8 @@ from nesterov_optax.solve.diagnosis.site import Site
 from nesterov_optax.solve.job import Job, Outcome
 from nesterov_optax.solve.result import Status
 
+_FLOWN = 1e10  # times its start: an entry that ends here on a flat direction has run away
+
 
 def examined(job: Job, outcome: Outcome) -> Outcome:
     return run_if(outcome.doubt.is_raised, lambda o: _examined(job.prepared(o.x), o), outcome)[0]  # type: ignore[no-any-return]
@@ -17,16 +19,19 @@ def examined(job: Job, outcome: Outcome) -> Outcome:
 
 def _examined(job: Job, outcome: Outcome) -> Outcome:
     problem, doubt, status = job.smoothed(outcome.smoothings), outcome.doubt, outcome.status
-    site = Site.of(problem, outcome.x, outcome.scale, doubt)
+    site = Site.of(problem, outcome.x, outcome.scale, doubt, is_exact=not job.terms)
     converged, stalled = (status == int(s) for s in (Status.CONVERGED, Status.STALLED))
     # A solve may also reach `max_steps` on an exponential tail.
     looks = converged | stalled | (site.has_vanished & (status == int(Status.MAX_STEPS)))
-    rays = plateau.follow_rays(site, looks, is_exact=not job.terms)
+    rays = plateau.follow_rays(site, looks)
     is_lost, tries = plateau.has_lost_effect(site, converged | stalled)
 
     # Rounding may stall a solve on a slope before the slope is known to be quite straight.
     diverged = (stalled | rays.falls) & stopping.has_diverged(site.point, doubt, problem.eps)
     diverged |= status == int(Status.NO_MINIMIZER)
+    # A non-convex f may also level out along a curve, which no ray follows.
+    has_flown = (abs(doubt.start) > 0) & (abs(outcome.x) > abs(doubt.start) * _FLOWN)
+    diverged |= doubt.concave & (doubt.curvature == 0) & has_flown.any()
     unsound = rays.falls | (converged & ~rays.is_valley)
     if job.precision.single is not None:
         unsound |= converged & ~resolution.is_resolved(job, outcome, site)

@@ -41,8 +41,7 @@ class Rays(NamedTuple):
     evaluations: jax.Array
 
 
-def follow_rays(site: Site, wanted: jax.Array, is_exact: bool) -> Rays:
-    """A solve that `is_exact` has gone on until rounding stopped it."""
+def follow_rays(site: Site, wanted: jax.Array) -> Rays:
     x, d, doubt, eps = site.point.x, site.scale.d, site.doubt, site.problem.eps
     sides = [(_LEAST_CURVED, side * stopping.acceptable(eps), False) for side in _SIDES]
     kinds, lengths, measured = zip(*_RAYS, *sides, strict=True)
@@ -66,7 +65,7 @@ def follow_rays(site: Site, wanted: jax.Array, is_exact: bool) -> Rays:
         found = last._replace(
             has_tail=has_tail,
             diverging=named & has_tail,
-            falls=last.falls | (edge.falls & is_least & is_exact),
+            falls=last.falls | (edge.falls & is_least & site.is_exact),
             evaluations=last.evaluations + edge.count,
         )
         return found, slopes.at[index].set(edge.top), index + 1
@@ -84,7 +83,11 @@ def follow_rays(site: Site, wanted: jax.Array, is_exact: bool) -> Rays:
     parabolic = (near > predicted) & (jnp.abs(far / near - _SIDES[2] / _SIDES[0]) < 0.5)
     rising = (near > predicted) & (far >= 1.5 * near)
     is_valley = (
-        jnp.any(parabolic) | jnp.all(rising) | ~is_low | (doubt.curvature == 0) | (not is_exact)
+        jnp.any(parabolic)
+        | jnp.all(rising)
+        | ~is_low
+        | (doubt.curvature == 0)
+        | (not site.is_exact)
     )
     return rays._replace(is_valley=is_valley)
 
@@ -168,10 +171,12 @@ def has_lost_effect(site: Site, wanted: jax.Array) -> tuple[jax.Array, jax.Array
     problem, point, d = site.problem, site.point, site.scale.d
     x, eps = point.x, problem.eps
     is_held = ~(abs(site.free(x.random(-1))) > 0)
-    unit = where(abs(x) > 0, x, site.scale.own * site.size)
+    here = where(abs(x) > 0, x, site.scale.own * site.size)
+    began = where(abs(site.doubt.start) > 0, site.doubt.start, here)
 
     def draw(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         count = carry[1] + 1
+        unit = choose(count % 2 == 0, began, here)
         spread = _OCTAVES * (count.astype(x.dtype) / _DRAWS) ** 2
         octaves, sign = x.random(2 * count), where(x.random(2 * count + 1) > -0.9, 1, x.filled(-1))
         octaves = (octaves - each(jnp.sign, octaves) * 0.5) * spread

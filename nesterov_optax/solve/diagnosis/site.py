@@ -9,9 +9,10 @@ from nesterov_optax._core.vectors import safe_range
 from nesterov_optax.solve.core import newton, scaling, stopping
 from nesterov_optax.solve.core.problem import Linear, Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
-from nesterov_optax.solve.core.vector import Vector
+from nesterov_optax.solve.core.vector import Vector, where
 from nesterov_optax.solve.job import Doubt
 
+_FAINT = 1e-9  # of the value: an entry with less effect on it may be on a plateau
 _NEARLY_ZERO = 1e-4  # of the start's value
 
 
@@ -24,20 +25,43 @@ class Site(NamedTuple):
     subgradient: Vector  # of h, in u
     residual: Vector  # the subgradient of f + h in the free directions
     suspects: Vector  # the free entries that have faded
+    is_exact: bool
     size: jax.Array  # ‖u‖, or a stand-in at the origin
 
     @staticmethod
-    def of(problem: Problem, x: Vector, scale: Scale, doubt: Doubt) -> "Site":
+    def of(problem: Problem, x: Vector, scale: Scale, doubt: Doubt, is_exact: bool) -> "Site":
+        """A solve that `is_exact` has gone on until rounding stopped it."""
         point, d = problem.evaluate(x), scale.d
         system = newton.system(problem, x / d - point.gradient * d, 1.0, d, lambda v: v)
-        free, suspects = system.free(x.random(-1)), doubt.faded
-        if problem.operator is not None and problem.is_polyhedral:
-            # An entry may have all of its curvature with those that h holds.
-            suspects |= abs(problem.hessian(x, d)(free)) <= 0
-        suspects &= abs(free) > 0
-        residual, size = system.reduced(point.gradient * d), scaling.extent(doubt.size, point.value)
+        size = scaling.extent(doubt.size, point.value)
+        suspects = doubt.unsettled
+        if is_exact:
+            # What doubling an entry would add to f by its curvature, whatever the scale made of it.
+            u = where(abs(x) > 0, x / d, size)
+            way, share = system.free(u * x.random(-2)), problem.eps**0.25
+            effect = abs(u * problem.hessian(x, d)(way))
+            # Far out, JAX's second derivative of log1p(exp(z)) is 1. Gradients show that it is not.
+            seen = (
+                abs(u * (problem.evaluate(x + way * d * share).gradient - point.gradient) * d)
+                / share
+            )
+            value = jnp.abs(point.value)
+            suspects &= effect <= _FAINT * (value + size * size)
+            suspects |= (effect <= 100 * problem.eps * value) & (abs(x) > 0) & problem.is_polyhedral
+            suspects |= seen < effect * problem.eps**0.5
+        suspects &= abs(system.free(x.random(-1))) > 0
+        residual = system.reduced(point.gradient * d)
         return Site(
-            problem, point, scale, doubt, system.free, system.subgradient, residual, suspects, size
+            problem,
+            point,
+            scale,
+            doubt,
+            system.free,
+            system.subgradient,
+            residual,
+            suspects,
+            is_exact,
+            size,
         )
 
     @property

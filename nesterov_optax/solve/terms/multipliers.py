@@ -110,7 +110,7 @@ def doubt(of_last: Doubt, run: Run, outer: Outer) -> Doubt:
         start=first.start,
         start_value=first.value,
         direction=run.probe.direction * first.curved.any().astype(run.start.dtype),
-        faded=faded,
+        unsettled=faded,
         perfect=outer.schedule.goal.perfect,
     )
 
