@@ -29,7 +29,7 @@ def eigh(matrix: jax.Array) -> Any:
 
 @in_turn
 def cholesky(matrix: jax.Array) -> jax.Array:
-    """The upper factor, which is LAPACK's lower one as it lies. It is NaN unless `matrix` is definite."""
+    """The upper factor, which is LAPACK's lower one as it lies, or NaN if there is none."""
     return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 

@@ -70,7 +70,7 @@ class Program:
                 yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
 
     def footprint(self) -> tuple[int, int]:
-        """The entries of the largest array that it reads, and of the largest that its arguments move."""
+        """The size of the largest array that it reads, and of the largest that it derives."""
         return _footprint(self.code, len(self.captured))
 
     def reads_last_argument(self) -> bool:

@@ -47,8 +47,8 @@ def check(operator: Prox, params: Tree) -> None:
             if part is not None:
                 check(part, x)
         return
-    like, split = joined(params)
-    if not (like := np.asarray(like)).size:
+    flat, split = joined(params)
+    if not (like := np.asarray(flat)).size:
         return
     jax.eval_shape(lambda x: operator.apply(x, 0.0), params)  # raises if they do not fit
 

@@ -14,9 +14,7 @@ from nesterov_optax.solve.reported import Reported
 from nesterov_optax.solve.terms.envelope import Smoothing, augmented
 from nesterov_optax.solve.terms.term import Term
 
-
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -24,15 +22,16 @@ def _static(**options: Any) -> Any:
 class Job:
     task: Task
     terms: tuple[Term, ...]
-    precision: Precision = _static()
-    reported: Reported = _static()
-    algebras: tuple[Algebra, ...] = _static()  # each takes over where the one before falls short
+    precision: Precision = dataclasses.field(metadata=_STATIC)
+    reported: Reported = dataclasses.field(metadata=_STATIC)
+    # Each takes over where the one before falls short.
+    algebras: tuple[Algebra, ...] = dataclasses.field(metadata=_STATIC)
     # Whether float32 has rounded the data, so that columns depend on each other only that exactly.
-    rounded: bool = _static()
+    rounded: bool = dataclasses.field(metadata=_STATIC)
     # Whether the solve's float32 cannot tell the data apart, as a response of 10⁷ ± 1.
-    blurred: bool = _static()
-    throw: bool = _static()  # in derivatives
-    history: bool = _static(default=False)
+    blurred: bool = dataclasses.field(metadata=_STATIC)
+    throw: bool = dataclasses.field(metadata=_STATIC)  # in derivatives
+    history: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def replace(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, **changes)

@@ -80,16 +80,17 @@ def hinge(w, x, y):
 
 
 @pytest.mark.parametrize(
-    ("loss", "allowed"),
+    ("loss", "tol", "allowed"),
     [
-        (logistic, {Status.NO_MINIMIZER}),
-        (naive, {Status.NO_MINIMIZER, Status.STALLED, Status.MAX_STEPS}),
-        (hinge, {Status.CONVERGED}),
+        (logistic, None, {Status.NO_MINIMIZER}),
+        (naive, None, {Status.NO_MINIMIZER, Status.STALLED, Status.MAX_STEPS}),
+        (naive, 1e-2, {Status.NO_MINIMIZER, Status.STALLED, Status.MAX_STEPS}),
+        (hinge, None, {Status.CONVERGED}),
     ],
 )
-def test_separated_data_on_raw_columns(loss, allowed):
+def test_separated_data_on_raw_columns(loss, tol, allowed):
     for seed, kind in itertools.product(range(50), ["all", "flag", "baseline"]):
-        fit = nag.minimize(loss, np.zeros(5), *raw(seed, kind), max_steps=500, throw=False)
+        fit = nag.minimize(loss, np.zeros(5), *raw(seed, kind), tol=tol, max_steps=500, throw=False)
         assert int(fit.status) in allowed, (seed, kind)
 
 

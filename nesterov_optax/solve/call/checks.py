@@ -1,4 +1,4 @@
-"""Checks the arguments that `minimize` and `path` share, and traces their functions."""
+"""Checks the arguments that the entry points share, and traces their functions into a job."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from nesterov_optax._core.trees import Tree, leaf_name, scalar_dtype, working_dt
 from nesterov_optax.convex.auto_fista import auto_fista
 from nesterov_optax.convex.method import ConvexMethod, Rule
 from nesterov_optax.prox.base import Prox, checked
-from nesterov_optax.solve.core import working_set
+from nesterov_optax.solve.core.dense import working_set
 from nesterov_optax.solve.core.layout import Layout, is_sharded
 from nesterov_optax.solve.core.problem import Problem
 from nesterov_optax.solve.core.state import Algebra, Task
@@ -137,18 +137,12 @@ def _algebras(
         return (iterative,)
     if operator is None or not operator.holds_entries():
         return (iterative,)
-    if size <= working_set.CAPACITY:
+    if size <= (capacity := working_set.CAPACITY):
         return Algebra(size, krylov=False), Algebra(size, krylov=True)
     # One solve gains only if a gradient costs more than a product with the working set's Hessian.
-    if problem.objective.footprint()[0] < max(
-        _DENSE_DATA * size, 0 if is_path else working_set.CAPACITY**2
-    ):
+    if problem.objective.footprint()[0] < max(_DENSE_DATA * size, 0 if is_path else capacity**2):
         return (iterative,)
-    return (
-        Algebra(working_set.CAPACITY, krylov=False),
-        Algebra(working_set.CAPACITY, krylov=True),
-        iterative,
-    )
+    return Algebra(capacity, krylov=False), Algebra(capacity, krylov=True), iterative
 
 
 def _is_rounded(objective: Program) -> bool:

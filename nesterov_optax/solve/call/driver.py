@@ -59,7 +59,8 @@ def _advanced(job: Any, state: Any, algebra: Algebra, until: Any, bar: ProgressB
     def one_round(state: Any) -> Any:
         state = state.advanced(job, algebra)
         if bar is not None:
-            bar.report(*state.progress(job), state.running)
+            total, done, residual = state.progress(job)
+            bar.report(total, done, residual, state.running)
         return state
 
     return jax.lax.while_loop(goes_on, one_round, state)
@@ -154,9 +155,9 @@ def evaluate(function: Callable[[Job, Tree], Any], job: Job, params: Tree) -> An
     precision, (leaves, structure) = job.precision, jax.tree.flatten((job, params))
     leaves = _viewed(precision, leaves)
     if _is_staged() or any(map(is_traced, leaves)):
-        return staging.call(precision, function, *structure.unflatten(leaves))
+        return staging.call(precision, function, *jax.tree.unflatten(structure, leaves))
     with precision.context():
-        return _fenced(function, precision)(*structure.unflatten(leaves))
+        return _fenced(function, precision)(*jax.tree.unflatten(structure, leaves))
 
 
 @functools.cache

@@ -66,8 +66,8 @@ def inverse_hessian(fun: Callable[..., Any], params: Tree, *args: Any) -> jax.Ar
 def _inverse(job: Job, params: Tree) -> tuple[jax.Array, Vector]:
     """Also marks the entries that are not identified.
 
-    A Hessian's entries are too coarse to show a curvature below eps, as that between time stamps and
-    an intercept is. A product with that very direction shows it, so each pass turns the basis.
+    A Hessian's entries cannot show a curvature below eps, as that between time stamps and an
+    intercept is. A product with that very direction shows it, so each pass turns the basis.
     """
     job, params = job.precision.cast((job, params))
     problem, layout = job.task.problem, job.task.problem.layout
@@ -115,8 +115,9 @@ class _Identified:
         pairs = zip(blocks, self.shapes, strict=True)
         in_any = Vector(tuple(x.reshape(-1, *shape).any(0) for x, shape in pairs))  # of a `vmap`
         if names := self.layout.marked_names(in_any):
+            verb = "is" if len(names) == 1 else "are"
             raise ValueError(
-                f"The Hessian has no inverse: {listed(names)} {'is' if len(names) == 1 else 'are'} not"
-                " identified. Drop a column that is constant or that the others determine, and check"
-                " that `params` is a minimum and that the data are finite."
+                f"The Hessian has no inverse: {listed(names)} {verb} not identified. Drop a column"
+                " that is constant or that the others determine, and check that `params` is a"
+                " minimum and that the data are finite."
             )

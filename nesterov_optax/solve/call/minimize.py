@@ -33,11 +33,11 @@ def minimize(
     history: bool = False,
     dtype: DTypeLike | None = None,
 ) -> Result:
-    """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`, in one compiled loop.
+    """Minimizes `fun(params, *args)` plus the penalty or constraint `prox`.
 
-    The parameters may be in any units: it scales them, runs `method`, and finishes by Newton's
-    method. It works under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over
-    arrays and the prox's numbers come from the solution's fixed point, and take no memory per step.
+    The parameters may be in any units: it scales them, and finishes by Newton's method. It works
+    under `jit`, `vmap` and `grad`. Derivatives with respect to `args`, closed-over arrays and the
+    prox's numbers come from the solution's fixed point, and take no memory per step.
 
     Args:
         fun: f, smooth and with a real scalar value. It is traced at every call, so what it
@@ -51,12 +51,12 @@ def minimize(
         terms: Pairs of an affine function and an operator, each of which adds the operator's h of
             the function's output. A function with more than one required argument gets `*args`.
         method: A convex method, which is called with `prox=`, such as
-            `functools.partial(fista, 0.1)`.
+            `functools.partial(fista, 0.1)`. The default runs only on large problems.
         tol: The largest relative distance to the answer that counts as converged. By default it is
             2·10⁻¹², and 10⁻⁵ once rounding has stopped progress. With `terms` it bounds the
             relative errors of the objective and the constraints, by default to 10⁻⁷.
-        max_steps: The budget, of the method's steps and the iterations of Newton's corrections.
-            By default it is 10,000, or 500,000 with `terms`.
+        max_steps: The budget, of the method's steps and Newton's, or their iterations of
+            conjugate gradients. By default it is 10,000, or 500,000 with `terms`.
         has_aux: Whether `fun` returns a pair of the value and anything else.
         throw: If false, a failure is reported in `status` alone, with no host callback.
         progress: Whether to show a tqdm bar.

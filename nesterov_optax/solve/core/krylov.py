@@ -115,17 +115,9 @@ def solve(
         )
         best = choose(squared < k.best.squared, last, k.best)
         overlap = jnp.where(k.remeasuring, slope, overlap)
+        count = k.count + 1
         return _Loop(
-            last,
-            best,
-            residual,
-            direction,
-            overlap,
-            energy,
-            curvature,
-            doubtful,
-            k.count + 1,
-            outcome,
+            last, best, residual, direction, overlap, energy, curvature, doubtful, count, outcome
         )
 
     squared, zero, count = target @ target, target.filled(0), jnp.zeros((), jnp.int32)
@@ -138,10 +130,10 @@ def solve(
         lambda k: (k.outcome == int(Outcome.UNFINISHED)) & (k.count < limit), iterate, k
     )
     kept: _Iterate = choose(k.outcome == int(Outcome.FLAT), k.best, k.last)
+    squared = jnp.where(k.outcome >= int(Outcome.FLAT), k.best.squared, kept.squared)
     return Solution(
         solution=kept.solution * unit,
-        residual=unit
-        * jnp.sqrt(jnp.where(k.outcome >= int(Outcome.FLAT), k.best.squared, kept.squared)),
+        residual=unit * jnp.sqrt(squared),
         least_curvature=kept.least_curvature,
         direction=k.direction,
         curvature=k.curvature,

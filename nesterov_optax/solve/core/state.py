@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nesterov_optax.convex.method import Rule
-from nesterov_optax.solve.core.factors import Factor
+from nesterov_optax.solve.core.dense.factors import Factor
 from nesterov_optax.solve.core.problem import Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.vector import Vector
@@ -45,6 +45,11 @@ class Task:
     algebra: Algebra = dataclasses.field(metadata={"static": True})
     goal: Goal | None = None
 
+    @property
+    def has_stages(self) -> bool:
+        """A working set has none, since they would free the entries outside it."""
+        return self.rule is not None and self.algebra.capacity in (0, self.problem.layout.size)
+
     def replace(self, **changes: Any) -> "Task":
         return dataclasses.replace(self, **changes)
 
@@ -71,7 +76,17 @@ class Correction(NamedTuple):
     length: jax.Array  # ‖Δ‖
     distance: jax.Array  # the most that the answer may be away, or infinity
     gain: jax.Array  # the most that the value may still fall, or infinity
-    unscaled: jax.Array  # whether f has no curvature in a free entry
+    uncurved: jax.Array  # whether f has no curvature in a free entry
+
+
+class Trial(NamedTuple):
+    """Where a correction has led or, for the last one, the point of the check."""
+
+    point: Point
+    share: jax.Array  # of the correction
+    lost: jax.Array  # the share of the gain that the quadratic model promised in vain
+    accepted: jax.Array
+    evaluations: jax.Array
 
 
 class Model(NamedTuple):
@@ -83,7 +98,7 @@ class Model(NamedTuple):
     step_size: jax.Array  # at which gradient steps on it are stable
     damping: jax.Array
     factor: Factor  # of Newton's system
-    factored: jax.Array  # tells the active set and the damping that it was made for
+    factored: jax.Array  # the free entries and the damping that it was made for
     rejections: jax.Array  # steps in a row
     refutations: jax.Array  # times in a row that the last check has failed
 
@@ -118,6 +133,7 @@ class Run(NamedTuple):
     record: jax.Array  # the least length so far
     lowest: jax.Array  # the least value so far
     idle: jax.Array  # rounds since the last record in length or value
+    was_refuted: jax.Array  # whether the check of a last correction has ever failed
     concave: jax.Array  # whether negative curvature has been seen
     needs_krylov: jax.Array  # whether the Hessian that is held will not do
     overflowed: jax.Array  # whether more entries are free than the working set holds

@@ -5,7 +5,7 @@
 Δ is Newton's correction, r is what its linear system left unsolved, and λ is the least curvature.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,8 @@ import jax.numpy as jnp
 from nesterov_optax._core.trees import epsilon
 from nesterov_optax._core.vectors import largest, safe_range
 from nesterov_optax.solve.core.problem import Point
-from nesterov_optax.solve.core.state import Correction, Run, Task
+from nesterov_optax.solve.core.state import Correction, Run, Task, Trial
 from nesterov_optax.solve.core.vector import Vector, maximum, where
-
-if TYPE_CHECKING:
-    from nesterov_optax.solve.core.search import Trial
 
 _AT_ZERO = 1e-10  # of the start: an entry below this is measured against this instead
 _ACCEPTABLE = 1e-5  # where rounding stops progress, as it does on time stamps even in float64
@@ -27,10 +24,17 @@ ROUNDING = 8  # eps: what a sum of many terms may lose, relative to their size
 _FAR_OUT = 1e3  # times the start and its value: a solve that goes further may be diverging
 
 
-def target(task: Task) -> Any:
-    """A residual that ends the solve."""
+def target(task: Task, run: Run) -> Any:
+    """A residual that ends the solve. A loose one holds only while f seems to be a parabola."""
     eps = task.problem.eps
-    return eps**0.75 if task.tol is None else jnp.minimum(task.tol, acceptable(eps))
+    if task.tol is None:
+        return fine(eps)
+    return jnp.minimum(task.tol, jnp.where(run.was_refuted, fine(eps), acceptable(eps)))
+
+
+def fine(eps: float) -> float:
+    """The default."""
+    return float(eps**0.75)
 
 
 def acceptable(eps: float) -> float:
@@ -104,19 +108,20 @@ def is_close(task: Task, run: Run, correction: Correction) -> tuple[jax.Array, j
         # Where rounding is much of the value, a small gain is only luck.
         resolved = (eps * size) ** 2 <= 4 * eps**0.5 * jnp.abs(run.point.value)
         resolved |= task.goal.perfect | ~task.goal.strict
-        return residual, (small & resolved) | (residual <= eps**0.75)
+        return residual, (small & resolved) | (residual <= fine(eps))
 
-    settled = stagnant & (residual <= (acceptable(eps) if task.tol is None else target(task)))
+    settled = stagnant & (residual <= (acceptable(eps) if task.tol is None else task.tol))
     # An entry may be too small to show in ‖u‖, and still have far to go.
     hidden = _is_moving(run, correction).any() & (
         correction.gain > ROUNDING * eps * jnp.abs(run.point.value)
     )
-    return residual, ((residual <= target(task)) | settled) & ~(hidden & run.descended)
+    return residual, ((residual <= target(task, run)) | settled) & ~(hidden & run.descended)
 
 
 def _is_moving(run: Run, correction: Correction) -> Vector:
     eps = epsilon(run.size.dtype)
-    return abs(correction.step) * run.scale.d > magnitudes(run.point.x, run.start) * eps**0.25
+    least: Vector = magnitudes(run.point.x, run.start) * eps**0.25
+    return abs(correction.step) * run.scale.d > least
 
 
 def unsettled(run: Run, correction: Correction) -> tuple[Vector, jax.Array]:
@@ -138,7 +143,7 @@ def negligible(task: Task, run: Run, size: jax.Array) -> jax.Array:
 
 
 def confirm(
-    task: Task, run: Run, correction: Correction, trial: "Trial"
+    task: Task, run: Run, correction: Correction, trial: Trial
 ) -> tuple[jax.Array, jax.Array]:
     """Whether a closing correction ends the solve, and whether it leaves a doubt.
 
@@ -152,20 +157,21 @@ def confirm(
     if task.goal is not None:  # whose kinks are too near each other for that check
         fall = run.point.value - trial.point.value
         allowed = negligible(task, run, correction.size) + noise_at(run, correction.size)
-        is_exact |= (resolved & ~correction.unscaled) | (undamped & ~task.goal.strict)
+        is_exact |= (resolved & ~correction.uncurved) | (undamped & ~task.goal.strict)
         return is_exact & ~(trial.accepted & (fall > allowed)), jnp.zeros((), bool)
 
     length = check_length(run, correction)
     miss = (trial.point.gradient - run.point.gradient) * d / length - probe.response
     miss = where(abs(probe.direction) > 0, run.scale.unweighted(miss), 0)
     passed = (largest(miss) <= _MISS * probe.unit) & resolved
-    passed &= undamped | ~correction.unscaled
+    passed &= undamped | ~correction.uncurved
     # Only on a parabola is it certain that rounding held up a step which is long beside ‖u‖.
     is_exact &= is_near(correction) | (probe.curvature == 0)
-    return passed | is_exact, ~passed | correction.unscaled
+    is_exact &= target(task, run) <= fine(task.problem.eps)
+    return passed | is_exact, ~passed | correction.uncurved
 
 
-def has_diverged(point: Point, origin: Any, flat: float) -> jax.Array:
+def has_diverged(point: Point, origin: Any, flat: float) -> Any:
     """Whether the point is about to overflow, or has come far down a slope of `flat` curvature.
 
     `origin` has the solve's `start`, its `start_value` and the present `size`.

@@ -54,7 +54,7 @@ class Vector:
     @property
     def flat(self) -> jax.Array:
         """All entries in one array, which no sharded vector can give."""
-        return self.blocks[0].ravel() if len(self.blocks) == 1 else ravel_pytree(self)[0]  # type: ignore[no-any-return]
+        return self.blocks[0].ravel() if len(self.blocks) == 1 else ravel_pytree(self)[0]
 
     def from_flat(self, flat: jax.Array) -> "Vector":
         """With blocks like this one's."""

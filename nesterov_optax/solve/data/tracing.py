@@ -48,7 +48,7 @@ def trace(
         program = attempt(kept, whole) if dense else None
         if program is None:
             program = attempt(kept := set(), whole)
-        # A table that has no numbers to give, or was asked for what arrays lack, goes back as it is.
+        # A table that has no numbers, or was asked for what arrays lack, goes back as it is.
         while program is None and call.culprit is not None:
             program = attempt(kept := kept | {call.culprit}, whole)
         if program is not None:
@@ -64,6 +64,7 @@ class _Call:
     """A function and its arguments, each of which is converted at most once."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], named: Named) -> None:
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten((arguments.transparent(function), args))
         self._named, self._conversions = named, dict[int, Any]()
         self.culprit: int | None = None  # the identity of the table on which the last trace failed

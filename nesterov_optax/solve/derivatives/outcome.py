@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nesterov_optax._core.vectors import first_that_holds
 from nesterov_optax.solve.derivatives import implicit, sensitivity
@@ -13,9 +14,10 @@ from nesterov_optax.solve.terms.envelope import Smoothed, augmented, true_value
 def result_of(job: Job, outcome: Outcome) -> Result:
     x, scale, smoothings, *_ = jax.lax.stop_gradient(outcome)
     task, layout = job.task, job.task.problem.layout
+    largest = min(job.reported.largest, float(np.finfo(x.dtype).max))
     status = first_that_holds(
         (outcome.status == RUNNING, Status.STALLED),  # as on a path without a largest strength
-        ((abs(x) > job.reported.largest).any(), Status.NO_MINIMIZER),
+        ((abs(x) > largest).any(), Status.NO_MINIMIZER),
         otherwise=outcome.status,
     )
     moving = held = task.problem

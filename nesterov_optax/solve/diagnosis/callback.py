@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 
 
 def passes(check: Callable[..., None], *leaves: Any) -> jax.Array:
-    """True, once `check(*leaves)` has returned. Leading axes of what it gets are those of `vmap`."""
+    """True, once `check(*leaves)` has returned. It gets the axes of `vmap` in front."""
     return _check_p.bind(*leaves, check=check)  # type: ignore[no-any-return]
 
 

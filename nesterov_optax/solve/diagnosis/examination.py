@@ -5,12 +5,13 @@ import jax.numpy as jnp
 from nesterov_optax._core.tracing import run_if
 from nesterov_optax._core.vectors import choose, first_that_holds, largest
 from nesterov_optax.solve.core import stopping
+from nesterov_optax.solve.core.vector import maximum
 from nesterov_optax.solve.diagnosis import plateau, resolution
 from nesterov_optax.solve.diagnosis.site import Site
 from nesterov_optax.solve.job import Job, Outcome
 from nesterov_optax.solve.result import Status
 
-_FLOWN = 1e10  # times its start: an entry that ends here on a flat direction has run away
+_FLOWN = 1e10  # times its start, and the move that would have made the whole gain by itself
 
 
 def examined(job: Job, outcome: Outcome) -> Outcome:
@@ -29,9 +30,10 @@ def _examined(job: Job, outcome: Outcome) -> Outcome:
     # Rounding may stall a solve on a slope before the slope is known to be quite straight.
     diverged = (stalled | rays.falls) & stopping.has_diverged(site.point, doubt, problem.eps)
     diverged |= status == int(Status.NO_MINIMIZER)
-    # A non-convex f may also level out along a curve, which no ray follows.
-    has_flown = (abs(doubt.start) > 0) & (abs(outcome.x) > abs(doubt.start) * _FLOWN)
-    diverged |= doubt.concave & (doubt.curvature == 0) & has_flown.any()
+    # No ray follows a curve along which f levels out, or resolves an edge from so far away.
+    needed = site.scale.least * jnp.sqrt(jnp.abs(doubt.start_value - site.point.value))
+    has_flown = abs(outcome.x) > maximum(abs(doubt.start), needed) * _FLOWN
+    diverged |= (doubt.curvature == 0) & has_flown.any()
     unsound = rays.falls | (converged & ~rays.is_valley)
     if job.precision.single is not None:
         unsound |= converged & ~resolution.is_resolved(job, outcome, site)

@@ -82,14 +82,8 @@ def follow_rays(site: Site, wanted: jax.Array) -> Rays:
     predicted = doubt.curvature * site.size * stopping.acceptable(eps)
     parabolic = (near > predicted) & (jnp.abs(far / near - _SIDES[2] / _SIDES[0]) < 0.5)
     rising = (near > predicted) & (far >= 1.5 * near)
-    is_valley = (
-        jnp.any(parabolic)
-        | jnp.all(rising)
-        | ~is_low
-        | (doubt.curvature == 0)
-        | (not site.is_exact)
-    )
-    return rays._replace(is_valley=is_valley)
+    is_exempt = ~is_low | (doubt.curvature == 0) | (not site.is_exact)
+    return rays._replace(is_valley=jnp.any(parabolic) | jnp.all(rising) | is_exempt)
 
 
 class _Edge(NamedTuple):
@@ -164,7 +158,7 @@ def _edge(site: Site, ray: Vector, error: jax.Array, wanted: Any, measured: Any)
 
 
 def has_lost_effect(site: Site, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether f is not convex in the suspects, so that their plateau says nothing. Counts its tries.
+    """Whether f is not convex in the suspects, so that their plateau says nothing, and the tries.
 
     A convex f lies above its tangents, and has one gradient wherever it touches the same tangent.
     """

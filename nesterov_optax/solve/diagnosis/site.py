@@ -41,27 +41,17 @@ class Site(NamedTuple):
             way, share = system.free(u * x.random(-2)), problem.eps**0.25
             effect = abs(u * problem.hessian(x, d)(way))
             # Far out, JAX's second derivative of log1p(exp(z)) is 1. Gradients show that it is not.
-            seen = (
-                abs(u * (problem.evaluate(x + way * d * share).gradient - point.gradient) * d)
-                / share
-            )
+            nearby = problem.evaluate(x + way * d * share)
+            seen = abs(u * (nearby.gradient - point.gradient) * d) / share
             value = jnp.abs(point.value)
             suspects &= effect <= _FAINT * (value + size * size)
             suspects |= (effect <= 100 * problem.eps * value) & (abs(x) > 0) & problem.is_polyhedral
             suspects |= seen < effect * problem.eps**0.5
         suspects &= abs(system.free(x.random(-1))) > 0
         residual = system.reduced(point.gradient * d)
+        free, subgradient = system.free, system.subgradient
         return Site(
-            problem,
-            point,
-            scale,
-            doubt,
-            system.free,
-            system.subgradient,
-            residual,
-            suspects,
-            is_exact,
-            size,
+            problem, point, scale, doubt, free, subgradient, residual, suspects, is_exact, size
         )
 
     @property

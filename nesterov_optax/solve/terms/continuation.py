@@ -1,4 +1,4 @@
-"""Continuation: the smoothing parameter μ (the width) and the inner iterations of each round.
+"""Continuation: the smoothing parameter μ (the width) and the inner iterations of each subproblem.
 
 A small μ moves the multipliers far, but makes the subproblem ill-conditioned. The two are in
 balance when the decrease over the second half of the inner iterations equals the multipliers'
@@ -15,16 +15,16 @@ import jax.numpy as jnp
 from nesterov_optax.solve.core.state import Goal
 from nesterov_optax.solve.core.stopping import relative
 
-_INNER_STEPS = (12, 200)  # the method's steps in the first round, and in any
+_INNER_STEPS = (12, 200)  # the method's steps in the first subproblem, and in any
 _NEWTON_BUDGET = 1600  # iterations, in the first attempt
 _ROUGH = 1e-2  # of the multipliers' last change: what Newton's method may leave ungained
-_NARROWING = 4  # after a round that Newton's method solved
+_NARROWING = 4  # after a subproblem that Newton's method solved
 _FAST = 0.1  # of the last violation: a term that gets this near keeps its width
 STUCK = 0.9  # of the last violation: above this, the width narrows twice over
-_FACTORS = (0.35, 2)  # on a width, after a round that it did not solve
+_FACTORS = (0.35, 2)  # on a width, after a subproblem that it did not solve
 _DAMPING = (0.25, 0.1)  # the power of the balance in that factor, without and with momentum
 _GENTLE_WIDENING = 1.25  # with momentum, which assumes a steady width
-_CAUTION = 30  # times the method's gain: momentum adds up the errors of many rounds
+_CAUTION = 30  # times the method's gain: momentum adds up the errors of many iterations
 
 
 class Schedule(NamedTuple):
@@ -32,10 +32,10 @@ class Schedule(NamedTuple):
     granted: jax.Array  # the iterations of Newton's corrections after the stage, if any
     newton_budget: jax.Array  # of Newton's next attempt
     due: jax.Array  # the count of steps before which it makes none
-    streak: jax.Array  # rounds of momentum
+    streak: jax.Array  # iterations with momentum
 
 
-class Round(NamedTuple):
+class Iteration(NamedTuple):
     """The outcome of one outer iteration."""
 
     steps: jax.Array  # of the whole solve
@@ -61,7 +61,7 @@ def first(expected_decrease: jax.Array) -> Schedule:
 
 
 def following(
-    schedule: Schedule, last: Round, is_dense: bool
+    schedule: Schedule, last: Iteration, is_dense: bool
 ) -> tuple[Schedule, jax.Array, jax.Array]:
     """Returns the next schedule, the factor on each width, and the multipliers' momentum."""
     inner, balance = schedule.goal, relative(last.left, last.change)
@@ -74,15 +74,13 @@ def following(
     factors = jnp.where(last.solved & (last.progress > STUCK), factor**2, factor)
     keep_width = last.met | (last.solved & (last.progress <= _FAST))
     factors = jnp.where(keep_width, jnp.maximum(factor, 1), factors)
-    # Beyond the first width, the envelopes are no longer what makes a round hard.
+    # Beyond the first width, the envelopes are no longer what makes a subproblem hard.
     factors = jnp.minimum(factors, last.headroom)
 
     # After a failure, Newton's method waits until the method has had as many steps.
     failed = (schedule.granted > 0) & ~last.solved
     due = jnp.where(failed, last.steps + schedule.newton_budget, schedule.due)
-    newton_budget = jnp.where(
-        failed, schedule.newton_budget + schedule.newton_budget // 2, schedule.newton_budget
-    )
+    newton_budget = schedule.newton_budget + jnp.where(failed, schedule.newton_budget // 2, 0)
     near = jnp.all(last.met) & ((last.left <= last.slack) | last.perfect)
     corrected = (near & (last.steps >= due)) | is_dense
     granted = jnp.where(corrected, newton_budget, 0)

@@ -25,7 +25,7 @@ from nesterov_optax.solve.terms.envelope import Smoothing, subproblem
 _FLATTENED = 16  # times an entry's first scale: it may then be diverging
 _TOLERANCE = (1e-7, 1e-5)  # by default, in float64 and in float32
 _RECORD = 0.8  # of the least error so far
-_PATIENCE = 100  # rounds without a new least error, beyond twice those that led to the last one
+_PATIENCE = 100  # iterations without a new least error, beyond twice those that led to the last
 _NOISE = 4  # eps: what rounding may add to a difference of values
 
 
@@ -34,11 +34,11 @@ class Outer(NamedTuple):
     smoothings: tuple[Smoothing, ...]
     multipliers: tuple[Tree, ...]  # those of `smoothings`, before their momentum
     schedule: continuation.Schedule
-    violations: jax.Array  # of each term, in the last round
+    violations: jax.Array  # of each term, in the last iteration
     residual: jax.Array
     count: jax.Array  # type: ignore[assignment]
     record: jax.Array  # the least error
-    recorded: jax.Array  # its round
+    recorded: jax.Array  # its iteration
     lowest: jax.Array  # the objective then
     value: jax.Array  # the objective now
     deadline: jax.Array  # the count of steps at which the subproblem's budget is spent
@@ -131,15 +131,12 @@ def _next(job: Job, run: Run, outer: Outer) -> tuple[Run, Outer]:
 
     stuck = jnp.all((last.progress > continuation.STUCK) | last.met) & (residual > tol)
     # The objective is then lost in the rounding of the envelopes.
-    below_rounding = last.change * problem.eps > outer.first.expected_decrease + jnp.abs(
-        found.value
-    )
+    decrease = outer.first.expected_decrease
+    below_rounding = last.change * problem.eps > decrease + jnp.abs(found.value)
     nonfinite = run.status == int(Status.NONFINITE)
-    # Noise can carry one round far off, but a problem without a minimizer has also fallen.
+    # Noise can carry one iteration far off, but a problem without a minimizer has also fallen.
     diverged = run.status == int(Status.NO_MINIMIZER)
-    fell = outer.first.curved.any() | (
-        found.value < outer.first.value - outer.first.expected_decrease
-    )
+    fell = outer.first.curved.any() | (found.value < outer.first.value - decrease)
     accurate = (inner.gain <= last.slack) | last.perfect
     idle = outer.count > 3 * recorded + _PATIENCE
     status = first_that_holds(
@@ -197,14 +194,14 @@ def _widths(smoothings: tuple[Smoothing, ...]) -> jax.Array:
 
 def _summary(
     job: Job, run: Run, outer: Outer, found: optimality.Found, tol: jax.Array
-) -> continuation.Round:
+) -> continuation.Iteration:
     solved = run.status == int(Status.CONVERGED)
     noise = _NOISE * job.task.problem.eps * jnp.abs(run.point.value)
     agreement = sum(
         s.width * dot(optax.tree.sub(new, s.multiplier), optax.tree.sub(new, old)).astype(tol.dtype)
         for s, new, old in zip(outer.smoothings, found.multipliers, outer.multipliers, strict=True)
     )
-    return continuation.Round(
+    return continuation.Iteration(
         steps=run.steps,
         solved=solved,
         left=jnp.where(solved, 0, jnp.fmax(run.pace.late_gain - noise, 0)),

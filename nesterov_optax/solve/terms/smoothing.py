@@ -120,9 +120,8 @@ def first(problem: Problem, terms: tuple[Term, ...], x: Vector) -> First:
     newton = where(scale.uncurved, 0, point.gradient * scale.own)
     expected_decrease = newton @ newton + abs(x) @ abs(point.gradient) + jnp.abs(problem.penalty(x))
     for of in maps:
-        expected_decrease += jnp.abs(of.penalty(of.image)) + _reach(of) @ _inverse(
-            of.rows(_inverse(total_slope))
-        )
+        slopes = _inverse(of.rows(_inverse(total_slope)))
+        expected_decrease += jnp.abs(of.penalty(of.image)) + _reach(of) @ slopes
     expected_decrease = jnp.where(
         (expected_decrease > 0) & (expected_decrease < jnp.inf), expected_decrease, 1
     )

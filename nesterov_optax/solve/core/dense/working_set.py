@@ -27,18 +27,14 @@ class Part:
         return len(self.slots) == self.like.size
 
     def of(self, v: Vector, unused: Any = 0) -> Vector:
-        return (
-            v
-            if self.is_whole
-            else Vector((v.flat.at[self.slots].get(mode="fill", fill_value=unused),))
-        )
+        if self.is_whole:
+            return v
+        return Vector((v.flat.at[self.slots].get(mode="fill", fill_value=unused),))
 
     def into(self, whole: Vector, v: Vector) -> Vector:
-        return (
-            v
-            if self.is_whole
-            else whole.from_flat(whole.flat.at[self.slots].set(v.flat, mode="drop"))
-        )
+        if self.is_whole:
+            return v
+        return whole.from_flat(whole.flat.at[self.slots].set(v.flat, mode="drop"))
 
     def scale(self, whole: Scale) -> Scale:
         shared = whole.shared and self.of(whole.shared, 1)
@@ -66,7 +62,7 @@ class Members(NamedTuple):
     is_lacking: jax.Array  # whether one that is wanted has no slot
 
 
-def _wanted(problem: Problem, x: Vector, z: Vector) -> jax.Array:
+def _wanted(problem: Problem, x: Vector, z: Vector) -> Any:
     """Whether h holds an entry does not depend on the scale, which is unknown outside the set."""
     ones = x.filled(1)
     moved, free = jax.jvp(lambda z: problem.prox(z, 1.0, ones), (z,), (ones,))
@@ -95,7 +91,7 @@ def is_full(problem: Problem, point: Point, model: Model) -> Any:
     return members.is_lacking & (kept > len(model.slots) - BATCH // 2)
 
 
-def is_crowded(problem: Problem, point: Point, model: Model | None) -> jax.Array:
+def is_crowded(problem: Problem, point: Point, model: Model | None) -> Any:
     """Whether the start has more entries clear of any kink than the set could hold."""
     if model is None or len(model.slots) == point.x.size:
         return jnp.zeros((), bool)
@@ -105,7 +101,7 @@ def is_crowded(problem: Problem, point: Point, model: Model | None) -> jax.Array
 
 
 def renewed(members: Members | None, model: Model) -> tuple[jax.Array, jax.Array, Any, Any]:
-    """The next slots and their Hessian, how many of the first it covers, and how many are in use."""
+    """The next slots, their Hessian, the number of slots that it covers, and the number in use."""
     capacity, zero = len(model.slots), jnp.zeros((), jnp.int32)
     if members is None:
         return model.slots, model.hessian, zero, zero + capacity

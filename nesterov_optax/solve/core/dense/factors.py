@@ -1,7 +1,7 @@
 """Cholesky's factorization of a matrix of which, as a rule, only a small part is in use."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -46,17 +46,16 @@ def of(
         old.few,
     )
     whole, _ = run_if(wanted & ~is_small, lambda _: cholesky(block(lambda x, _: x)), old.all)
-    return Factor(
-        few, rows, whole, is_small, ~jnp.isnan(jnp.where(is_small, few[-1, -1], whole[-1, -1]))
-    )
+    last = jnp.where(is_small, few[-1, -1], whole[-1, -1])
+    return Factor(few, rows, whole, is_small, is_definite=~jnp.isnan(last))
 
 
-def solve(factor: Factor, targets: jax.Array) -> jax.Array:
+def solve(factor: Factor, targets: jax.Array) -> Any:
     def on_few() -> jax.Array:
         solved = cholesky_solve(factor.few, targets[factor.rows])
         return jnp.zeros_like(targets).at[factor.rows].set(solved)
 
-    def on_all() -> jax.Array:
+    def on_all() -> Any:
         return cholesky_solve(factor.all, targets)
 
     return on_all() if len(targets) <= SMALL else jax.lax.cond(factor.is_small, on_few, on_all)

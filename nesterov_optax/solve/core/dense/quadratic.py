@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax.solve.core import factors, newton, search
-from nesterov_optax.solve.core.factors import Factor
+from nesterov_optax.solve.core import newton
+from nesterov_optax.solve.core.dense import factors
+from nesterov_optax.solve.core.dense.factors import Factor
+from nesterov_optax.solve.core.line_search import TRIES, line_search
 from nesterov_optax.solve.core.problem import Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.state import Model
@@ -58,10 +60,8 @@ def minimum(
         """From y, at which the model's gradient is `slope`."""
         free = system.free(u.random(-1))
         factored = jnp.append(free.flat, model.damping)
-        block = _block(problem, system, model, damping)
-        factor = factors.of(
-            block, (free.flat != 0) & in_use, last.factor, jnp.any(factored != last.factored)
-        )
+        block, has_changed = _block(problem, system, model, damping), factored != last.factored
+        factor = factors.of(block, (free.flat != 0) & in_use, last.factor, has_changed.any())
         enforced, target = system.equation(y, slope)
         targets = jnp.stack([target.flat, system.free(random).flat], axis=1)
         w, probe = map(u.from_flat, factors.solve(factor, targets).T)
@@ -72,8 +72,8 @@ def minimum(
             y + move, move, last.subgradient, probe, curvature, free, solved, factor, factored
         )
 
-    zero = u.filled(0)
-    first = Minimum(u, zero, zero, zero, 0 * t, zero, t < 0, model.factor, model.factored)
+    zero, no = u.filled(0), jnp.zeros((), bool)
+    first = Minimum(u, zero, zero, zero, 0 * t, zero, no, model.factor, model.factored)
     if problem.operator is None:
         return newton_step(newton.system(problem, u, t, d, damped), u, gradient, first)
 
@@ -100,13 +100,12 @@ def minimum(
             at = y + move * length
             p = problem.prox(at - (slope + turn * length) * t, t, d)
             # On one piece of the prox, the first try is the answer.
-            return 0 * t, jnp.where(((at - p) @ (at - p)) <= rounding, 0, shift @ (at - p)), p
+            return 0 * t, jnp.where((at - p) @ (at - p) <= rounding, 0, shift @ (at - p)), p
 
         rounding = (16 * eps) ** 2 * (y @ y + u @ u + slope @ slope * t * t)
-        tries = jnp.where(found.solved, search.TRIES, 0)
-        length, _, end, _ = search.line_search(
-            line, -jnp.abs(shift @ (y - system.p)), system.p, tries
-        )
+        tries = jnp.where(found.solved, TRIES, 0)
+        first_slope = -jnp.abs(shift @ (y - system.p))
+        length, _, end, _ = line_search(line, first_slope, system.p, tries)
         s, z = s + move * length, y + move * length - (slope + turn * length) * t
         gap = y + move * length - end
         solved = (length == 1) & ((gap @ gap <= rounding) | (move @ move <= _SETTLED**2 * (s @ s)))
@@ -116,9 +115,7 @@ def minimum(
     def goes_on(carry: tuple[Minimum, jax.Array, jax.Array]) -> jax.Array:
         return ~carry[2] & (carry[1] < 10 + u.size)
 
-    found: Minimum = jax.lax.while_loop(
-        goes_on, iterate, (first, jnp.zeros((), jnp.int32), first.solved)
-    )[0]
+    found: Minimum = jax.lax.while_loop(goes_on, iterate, (first, jnp.zeros((), jnp.int32), no))[0]
     return found._replace(step=found.end - u)
 
 
@@ -130,16 +127,15 @@ def _block(problem: Problem, system: newton.System, model: Model, damping: Vecto
         own = free * ((1 - free) / t + free * damping.flat) + jnp.where(free == 0, 1, 0)
 
         def block(pick: factors.Pick) -> jax.Array:
-            return pick(free, 0) * pick(pick(hessian, 0), 1) * pick(free, 0)[:, None] + jnp.diag(
-                pick(own, 0)
-            )
+            kept = pick(free, 0)
+            return kept * pick(pick(hessian, 0), 1) * kept[:, None] + jnp.diag(pick(own, 0))
 
         return block
 
     def column(e: jax.Array) -> jax.Array:
         return system.free(damping.from_flat(e)).flat
 
-    def coupled(pick: factors.Pick) -> jax.Array:
+    def coupled(pick: factors.Pick) -> Any:
         eye = pick(jnp.eye(damping.size, dtype=damping.dtype), 0)
         free = jax.vmap(column)(eye) if problem.has_prox_jacobian else jax.lax.map(column, eye)
         held, damped = eye - free, free @ hessian + free * damping.flat

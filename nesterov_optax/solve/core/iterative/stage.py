@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.trees import Scalar
 from nesterov_optax._core.vectors import choose
-from nesterov_optax.solve.core import search, stopping
+from nesterov_optax.solve.core import stopping
 from nesterov_optax.solve.core.problem import Point
-from nesterov_optax.solve.core.state import Correction, Pace, Run, Task
+from nesterov_optax.solve.core.state import Correction, Pace, Run, Task, Trial
+from nesterov_optax.solve.core.trial import is_below_tangent
 from nesterov_optax.solve.core.vector import Vector
 
 _FIRST = 20  # steps: enough for the method to find its step size, and to make use of it
@@ -47,11 +48,11 @@ def accelerate(task: Task, run: Run) -> Run:
 
     def step(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         u, state, best, midway = carry
-        # Such a method's look-ahead may be outside a constraint, so its last step tries its iterate.
+        # Its look-ahead may be outside a constraint, so a fixed step's last try is its iterate.
         u = choose(index == count, state.iterate, u) if rule.fixed_rate else u
         here = problem.evaluate(u * d)
         tangent = point.gradient @ (here.x - point.x)
-        usable = ~search.is_below_tangent(run, here.smooth, tangent, noise)
+        usable = ~is_below_tangent(run, here.smooth, tangent, noise)
         value = jnp.where(usable, here.smooth, jnp.inf)
         u, state = rule.step(rule.numbers, proximal, here.gradient * d, u, state, value)
         usable &= (index == count) | (not rule.fixed_rate)
@@ -69,12 +70,12 @@ def accelerate(task: Task, run: Run) -> Run:
     _, _, best, midway = jax.lax.fori_loop(0 * tried, tried, step, start)
 
     lower = best.value < point.value - noise
+    moved = stopping.relative(((best.x - point.x) / run.scale.own).norm(), size)
     pace = pace._replace(
         stage=jnp.where(wanted, jnp.minimum(pace.stage + pace.stage // 2, _LONGEST), pace.stage),
         due=lower,  # which tells conjugate gradients whether to wait for more of it
         late_gain=midway - best.value,
-        travelled=pace.travelled
-        + stopping.relative(((best.x - point.x) / run.scale.own).norm(), size),
+        travelled=pace.travelled + moved,
     )
     return run._replace(
         steps=run.steps + count,
@@ -87,9 +88,7 @@ def accelerate(task: Task, run: Run) -> Run:
     )
 
 
-def plan(
-    task: Task, run: Run, correction: Correction, trial: search.Trial, closing: jax.Array
-) -> Run:
+def plan(task: Task, run: Run, correction: Correction, trial: Trial, closing: jax.Array) -> Run:
     """Says whether the next round has a stage, and whether the probe still holds."""
     moved = stopping.relative(trial.share * correction.length, correction.size)
     skipped = (correction.length == 0) & run.pace.due

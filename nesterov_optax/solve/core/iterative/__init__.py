@@ -1,0 +1,1 @@
+"""Stages of the method, and Newton's correction from products with the true Hessian."""
