@@ -1,6 +1,9 @@
-"""What the first call of `minimize` costs in a fresh process, in float64, with its compilation."""
+"""What a first call costs in a fresh process, with x64 on, and what the next one does."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,66 +11,97 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.checkouts import package_in, parser_with_checkout
-from bench.problems import Problem, l1, regression
-from bench.timing import environment, in_fresh_process, interleave, print_table, timed
+from bench.problems import Problem, l1, logistic_problem, mean_squares, regression
+from bench.timing import environment, in_fresh_process, print_table, timed
 
 PROCESSES = 3
 ENTRIES = 300
-LEAVES = (1, 30, 100)
+
+Job = Callable[[], Any]
 
 
-def small_lasso() -> Problem:
+def data(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
     generator = np.random.default_rng(0)
-    x = generator.normal(size=(100, 20))
-    return regression(x, x[:, :5].sum(1) + generator.normal(size=100), l1(0.1))
+    x = generator.normal(size=(rows, columns))
+    return x, x[:, :5].sum(1) + generator.normal(size=rows)
 
 
-def quadratic(leaves: int) -> Problem:
+def logistic(columns: int, package: ModuleType) -> Job:
+    x, y = data(1000, columns)
+    return logistic_problem(x, np.sign(y), 1e-3).minimizer(package)
+
+
+def lasso(rows: int, columns: int, package: ModuleType) -> Job:
+    return regression(*data(rows, columns), l1(0.1)).minimizer(package)
+
+
+def jitted_lasso(package: ModuleType) -> Job:
+    return jax.jit(lasso(100, 20, package))
+
+
+def quadratic(leaves: int, package: ModuleType) -> Job:
     def fun(params: Any, curvatures: Any) -> jax.Array:
         return sum(jnp.sum(d * (x - 1) ** 2) for x, d in zip(params, curvatures, strict=True)) / 2
 
     start, curvatures = np.zeros(ENTRIES), np.logspace(0, 2, ENTRIES)
-    return Problem(fun, np.split(start, leaves), (np.split(curvatures, leaves),), l1(2.0))
+    problem = Problem(fun, np.split(start, leaves), (np.split(curvatures, leaves),), l1(2.0))
+    return problem.minimizer(package)
 
 
-def first_call(directory: Path | None, leaves: int | None) -> float:
-    """Its seconds on the quadratic or, without `leaves`, on the lasso."""
+def lasso_path(rows: int, columns: int, package: ModuleType) -> Job:
+    arguments = mean_squares, np.zeros(columns), *data(rows, columns)
+    return functools.partial(package.path, *arguments, prox=package.prox.l1(1.0), strengths=20)
+
+
+def quantile_regression(package: ModuleType) -> Job:
+    terms = [(lambda w, x, y: y - x @ w, package.prox.pinball(0.9))]
+    return functools.partial(package.minimize, None, np.zeros(20), *data(2000, 20), terms=terms)
+
+
+def fused_lasso(package: ModuleType) -> Job:
+    _, signal = data(1000, 5)
+    terms = [(jnp.diff, package.prox.l1(1.0))]
+    return lambda: package.minimize(lambda x: jnp.sum((x - signal) ** 2), 0 * signal, terms=terms)
+
+
+CALLS: dict[str, Callable[[ModuleType], Job]] = {
+    "logistic regression, 20 entries": functools.partial(logistic, 20),
+    "lasso, 20 entries": functools.partial(lasso, 100, 20),
+    "the same under `jit`": jitted_lasso,
+    "logistic regression, 300 entries": functools.partial(logistic, ENTRIES),
+    "lasso, 2,000 entries": functools.partial(lasso, 200, 2000),
+    "quadratic with l1, 300 entries": functools.partial(quadratic, 1),
+    "the same in 100 leaves": functools.partial(quadratic, 100),
+    "lasso path, 20 entries": functools.partial(lasso_path, 100, 20),
+    "lasso path, 2,000 entries": functools.partial(lasso_path, 200, 2000),
+    "quantile regression, 20 entries": quantile_regression,
+    "fused lasso as a term, 1,000 entries": fused_lasso,
+}
+
+
+def two_calls(directory: Path | None, name: str) -> tuple[float, float]:
+    """The seconds of each."""
     jax.config.update("jax_enable_x64", True)
-    problem = small_lasso() if leaves is None else quadratic(leaves)
-    result, seconds = timed(problem.minimizer(package_in(directory)))
-    if not result.converged:
+    job = CALLS[name](package_in(directory))
+    result, first = timed(job)
+    if not np.all(result.converged):
         raise RuntimeError(f"The solve failed with status {result.status}.")
-    return seconds
+    return first, timed(job)[1]
 
 
 def main() -> None:
-    jax.config.update("jax_enable_x64", True)
     against = parser_with_checkout(__doc__).parse_args().against
-    checkouts = {"ours": None} | ({"the other checkout": against} if against else {})
+    checkouts = [None, against] if against else [None]
     print(environment())
-    firsts = [
-        [in_fresh_process(first_call, d, None) for d in checkouts.values()]
-        for _ in range(PROCESSES)
-    ]
-    repeats = interleave(
-        {key: small_lasso().minimizer(package_in(d)) for key, d in checkouts.items()}, 101
-    )
-    rows = [
-        ["100 × 20 lasso, first call", *(f"{s:.2f} s" for s in np.median(firsts, axis=0))],
-        [
-            "100 × 20 lasso, repeated call",
-            *(f"{1e3 * np.median(s):.2f} ms" for s in repeats.values()),
-        ],
-    ]
-    for leaves in LEAVES:
-        # A checkout that compiles each leaf on its own would take minutes.
-        cells = [
-            f"{in_fresh_process(first_call, d, leaves):.2f} s" if d is None or leaves == 1 else ""
-            for d in checkouts.values()
-        ]
-        shape = "1 leaf" if leaves == 1 else f"{leaves} leaves"
-        rows.append([f"quadratic with l1, {ENTRIES} entries in {shape}, first call", *cells])
-    print_table("First calls", ["call", *checkouts], rows)
+
+    def row(name: str) -> list[str]:
+        runs = [[in_fresh_process(two_calls, d, name) for d in checkouts] for _ in range(PROCESSES)]
+        (first, second), *others = np.median(runs, axis=0)
+        compared = (f"{theirs:.1f} ({theirs / first:.1f}×)" for theirs, _ in others)
+        return [name, f"{first:.1f}", f"{1e3 * second:.0f}", *compared]
+
+    header = ["call", "first call, s", "second call, ms", "the other checkout's first call, s"]
+    print_table("First calls", header[: 2 + len(checkouts)], map(row, CALLS))
 
 
 if __name__ == "__main__":

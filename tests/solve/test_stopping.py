@@ -1,5 +1,6 @@
 """The stopping rule: when a solve ends, and that it says honestly why."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -62,9 +63,21 @@ def test_a_solution_at_zero(method):
     assert np.abs(solve(ZEROS + 1, 0 * TARGET, method=method).params).max() < 1e-10
     assert solve(ZEROS, 0 * TARGET, method=method).steps == 0
     # Here the gradient at the solution is nothing but rounding error.
-    for start in (ZEROS, ZEROS + 1):
-        result = solve(start, TARGET - MATRIX @ SOLUTION, method=method)
+    targets = [TARGET, *np.random.default_rng(1).normal(size=(20, 30))]
+    for start, target in itertools.product((ZEROS, ZEROS + 1), targets):
+        result = solve(start, target - MATRIX @ np.linalg.lstsq(MATRIX, target)[0], method=method)
         assert np.abs(result.params).max() < 1000 * EPS
+
+
+def test_terms_that_cancel_in_the_value():
+    """Its rounding is then far more than its size suggests, from a near start too."""
+
+    def fun(x, offset):
+        return jnp.sum((MATRIX @ x - TARGET) ** 4 + offset) - 30 * offset
+
+    answer = nag.minimize(fun, ZEROS, 0.0).params
+    for offset, start in itertools.product(np.geomspace(1e2, 1e6, 20), (ZEROS, 1.001 * answer)):
+        assert_allclose(nag.minimize(fun, start, offset).params, answer, rtol=1e-8)
 
 
 def test_the_mean_of_centered_data():

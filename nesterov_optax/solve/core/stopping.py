@@ -65,9 +65,10 @@ def relative(distance: jax.Array, size: jax.Array) -> jax.Array:
     return jnp.where(distance == 0, 0, distance / size)
 
 
-def is_near(correction: Correction) -> jax.Array:
+def is_near(run: Run, correction: Correction) -> jax.Array:
     """Whether the step is too short for values to judge it."""
-    return correction.length <= acceptable(epsilon(correction.size.dtype)) * correction.size
+    size = _size_near_zero(run, correction)
+    return correction.length <= acceptable(epsilon(size.dtype)) * size
 
 
 def noise_at(run: Run, size: jax.Array) -> jax.Array:
@@ -166,7 +167,8 @@ def confirm(
     passed = (largest(miss) <= _MISS * probe.unit) & resolved
     passed &= undamped | ~correction.uncurved
     # Only on a parabola is it certain that rounding held up a step which is long beside ‖u‖.
-    is_exact &= is_near(correction) | (probe.curvature == 0)
+    is_short = correction.length <= acceptable(task.problem.eps) * correction.size
+    is_exact &= is_short | (probe.curvature == 0)
     is_exact &= target(task, run) <= fine(task.problem.eps)
     return passed | is_exact, ~passed | correction.uncurved
 

@@ -53,7 +53,7 @@ def _line(
     task: Task, run: Run, correction: Correction, checking: jax.Array, noise: jax.Array
 ) -> Line:
     problem, point, d = task.problem, run.point, run.scale.d
-    u, gradient, near = point.x / d, point.gradient * d, stopping.is_near(correction)
+    u, gradient, near = point.x / d, point.gradient * d, stopping.is_near(run, correction)
     step, bias, bends = correction.step, correction.subgradient, _is_iterative(task, run)
     checked = u + run.probe.direction * stopping.check_length(run, correction)
 
@@ -82,7 +82,11 @@ def _line(
         crossed = is_below_tangent(run, there.smooth, gradient @ (moved - u), noise)
         rise = (there.value - point.value) / noise
         rise = jnp.where(crossed & ~(correction.curvature < 0), jnp.inf, rise)
-        return rise, jnp.where(near & (rise <= 1) & (task.goal is None), 0, slope), there
+        if task.goal is not None:
+            return rise, slope, there
+        # Terms that cancel may leave the values noisier than they look. The slope bounds a rise.
+        is_harmless = near & (there.value < jnp.inf) & ((rise <= 1) | (slope <= noise))
+        return jnp.where(is_harmless, 0, rise), jnp.where(is_harmless, 0, slope), there
 
     return line
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import choose, dots, ratio
@@ -12,10 +13,18 @@ from nesterov_optax.solve.core.problem import Linear
 from nesterov_optax.solve.core.state import Correction, Model, Probe, Run, Task
 from nesterov_optax.solve.core.vector import Vector
 
+_NUDGE = 0.01  # of the last step
+
 
 def _stable(model: Model) -> Model:
     """With a step size that allows for the damping, and for the error of the power method."""
     return model._replace(step_size=0.75 / (1 / model.step_size + model.damping))
+
+
+def _nudge(run: Run, model: Model) -> jax.Array:
+    """A random slope after an indefinite Hessian, so that no symmetry keeps it on a ridge."""
+    wanted = ~model.factor.is_definite & (run.record < jnp.inf)
+    return jnp.where(wanted, model.damping * run.record * (_NUDGE / len(model.slots) ** 0.5), 0)
 
 
 def correct(task: Task, run: Run) -> tuple[Run, Correction]:
@@ -24,6 +33,8 @@ def correct(task: Task, run: Run) -> tuple[Run, Correction]:
     part = Part(point.x, model.slots)
     scale = part.scale(run.scale)
     u, gradient = part.of(point.x / d), part.of(point.gradient * d)
+    if task.goal is None:
+        gradient += u.random(-3) * _nudge(run, model)
     problem, in_use = part.problem(task.problem), model.slots < d.size
     found = quadratic.minimum(problem, _stable(model), u, gradient, scale, in_use, ~run.was_exact)
 

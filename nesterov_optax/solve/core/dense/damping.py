@@ -19,11 +19,11 @@ _STUCK = 8  # idle rounds, after which conjugate gradients take over
 def adapt(
     task: Task, before: Run, run: Run, correction: Correction, trial: Trial, closing: jax.Array
 ) -> Run:
-    model, floor, is_near = run.model, stopping.least_damping(task), stopping.is_near(correction)
+    model, floor = run.model, stopping.least_damping(task)
     assert model is not None
     rejected = ~closing & ~(trial.accepted & ((correction.length < jnp.inf) | run.needs_krylov))
     refuted = closing & (run.status == RUNNING)  # by the check
-    is_stuck = run.idle == _STUCK
+    is_near, is_stuck = stopping.is_near(run, correction), run.idle == _STUCK
 
     lost = jnp.where(is_near | run.needs_krylov, 0, trial.lost)
     factor = first_that_holds(
@@ -32,6 +32,7 @@ def adapt(
         (rejected, jnp.exp2(model.rejections.astype(lost.dtype) + 1)),
         ((trial.share < 0.5) | (lost > MOST_LOST), 2.0),
         (lost > _RELIEF[1], 1.0),
+        (model.rejections > 0, _RELIEF[1]),  # much less has just failed
         otherwise=jnp.clip(jnp.nan_to_num(jnp.abs(lost)), *_RELIEF),
     )
     damping = jnp.maximum(model.damping * factor, floor)

@@ -92,7 +92,7 @@ def plan(task: Task, run: Run, correction: Correction, trial: Trial, closing: ja
     """Says whether the next round has a stage, and whether the probe still holds."""
     moved = stopping.relative(trial.share * correction.length, correction.size)
     skipped = (correction.length == 0) & run.pace.due
-    cut_short = (trial.share < _TRUSTED) & ~stopping.is_near(correction)
+    cut_short = (trial.share < _TRUSTED) & ~stopping.is_near(run, correction)
     due = ~closing & (skipped | cut_short | (run.idle % _IDLE == _IDLE - 1))
     pace = run.pace._replace(due=due & (task.goal is None), travelled=run.pace.travelled + moved)
     nearby = moved <= task.problem.eps**0.25
