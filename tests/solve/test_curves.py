@@ -1,5 +1,6 @@
 """Non-convex fits: damping keeps them off their plateaus, and a plateau is never an answer."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -36,6 +37,38 @@ def test_a_start_where_the_curve_is_flat_names_the_parameters_without_effect():
     message = r"STALLED.*params\[0\], params\[1\], params\[2\] have no effect"
     with pytest.raises(nag.ConvergenceError, match=message):
         nag.minimize(misfit, np.array([1.0, 60, 1]), TIMES, readings(0))
+
+
+@pytest.mark.parametrize("width", [0.02, 0.04])
+def test_a_peak_that_has_shrunk_onto_one_point_is_no_answer(width):
+    for seed, index in enumerate(range(35, 50)):
+        start = np.array([900, TIMES[index] + width, width])
+        fit = nag.minimize(misfit, start, TIMES, readings(seed), throw=False)
+        assert not fit.converged or fit.value < 20, seed
+
+
+def test_a_curved_valley_of_answers_converges():
+    found = nag.minimize(
+        lambda p, t, y: misfit((p[0] * p[3], p[1], p[2]), t, y),
+        np.array([10.0, 21, 3, 5]),
+        TIMES,
+        readings(0),
+    ).params
+    assert_allclose([found[0] * found[3], *found[1:3]], [250, 22, 2.5], rtol=0.03)
+
+
+def test_a_mixture_with_redundant_logits_converges():
+    rng = np.random.default_rng(0)
+    draws = np.r_[rng.normal(size=300), rng.normal(8, size=100)]
+
+    def likelihood(p):
+        terms = jax.nn.log_softmax(p["logits"]) - (draws[:, None] - p["means"]) ** 2 / 2
+        return -jax.nn.logsumexp(terms, axis=1).sum()
+
+    for logits in ([0.0, 0], [5.0, 3]):
+        start = {"logits": np.array(logits), "means": np.array([2.0, 3])}
+        found = nag.minimize(likelihood, start).params
+        assert_allclose(jax.nn.softmax(found["logits"]), [0.75, 0.25], atol=1e-3)
 
 
 def test_a_weight_held_at_zero_leaves_its_component_without_effect():

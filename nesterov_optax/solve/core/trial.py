@@ -12,7 +12,9 @@ from nesterov_optax.solve.core.problem import Point
 from nesterov_optax.solve.core.state import Correction, Run, Task, Trial
 from nesterov_optax.solve.core.vector import Vector
 
-MOST_LOST = 0.75  # of the gain that its model promised: a damped step that loses more is rejected
+# Of the gain that its model promised: a damped step that loses less is good, and one that loses
+# more is rejected. Where f is not convex only a good one is taken, so as not to jump a ridge.
+LITTLE_LOST, MOST_LOST = 0.25, 0.75
 _TANGENT_SLACK = 0.01  # of the tangent's fall: more than rounding adds to it
 
 
@@ -36,7 +38,7 @@ def attempt(task: Task, run: Run, correction: Correction, closing: jax.Array) ->
     )
     lost, is_clear = _lost_gain(run, correction, found, noise)
     accepted = (found.length > 0) & ~checking & (closing | (run.steps < task.max_steps))
-    accepted &= is_searched | ~(is_clear & (lost > MOST_LOST))
+    accepted &= is_searched | ~(is_clear & (lost > jnp.where(run.concave, LITTLE_LOST, MOST_LOST)))
     return Trial(found.result, found.length, lost, accepted, found.tries)
 
 

@@ -6,7 +6,7 @@ from nesterov_optax._core.tracing import run_if
 from nesterov_optax._core.vectors import choose, first_that_holds, largest
 from nesterov_optax.solve.core import stopping
 from nesterov_optax.solve.core.vector import maximum
-from nesterov_optax.solve.diagnosis import plateau, resolution
+from nesterov_optax.solve.diagnosis import effect, plateau, resolution
 from nesterov_optax.solve.diagnosis.site import Site
 from nesterov_optax.solve.job import Job, Outcome
 from nesterov_optax.solve.result import Status
@@ -25,7 +25,10 @@ def _examined(job: Job, outcome: Outcome) -> Outcome:
     # A solve may also reach `max_steps` on an exponential tail.
     looks = converged | stalled | (site.has_vanished & (status == int(Status.MAX_STEPS)))
     rays = plateau.follow_rays(site, looks)
-    is_lost, tries = plateau.has_lost_effect(site, converged | stalled)
+    is_lost, tries = effect.has_lost_effect(site, converged | stalled)
+    is_vague = (doubt.curvature < problem.eps**0.25) & (outcome.residual > problem.eps**0.5)
+    is_loose = converged & doubt.concave & ((doubt.curvature == 0) | is_vague)
+    in_crevice, more = (False, 0) if job.terms else effect.is_in_crevice(site, is_loose)
 
     # Rounding may stall a solve on a slope before the slope is known to be quite straight.
     diverged = (stalled | rays.falls) & stopping.has_diverged(site.point, doubt, problem.eps)
@@ -42,14 +45,15 @@ def _examined(job: Job, outcome: Outcome) -> Outcome:
     status = first_that_holds(
         (diverged, Status.NO_MINIMIZER),
         (rays.has_tail, Status.NO_MINIMIZER),
-        (is_lost | unsound, Status.STALLED),
+        (is_lost | in_crevice | unsound, Status.STALLED),
         otherwise=status,
     )
     travel = abs(outcome.x - doubt.start)
-    blamed = choose(is_lost & ~rays.has_tail, site.suspects, rays.diverging)
+    idle = choose(is_lost, site.suspects, site.least_curved & in_crevice)
+    blamed = choose(rays.has_tail, rays.diverging, idle)
     return outcome._replace(
         status=status,
         residual=jnp.where(converged & (status != outcome.status), jnp.inf, outcome.residual),
-        evaluations=outcome.evaluations + 1 + rays.evaluations + tries,
+        evaluations=outcome.evaluations + 1 + rays.evaluations + tries + more,
         blamed=choose(diverged, travel >= problem.eps**0.5 * largest(travel), blamed),
     )

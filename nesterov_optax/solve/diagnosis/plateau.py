@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import choose, dots, largest
+from nesterov_optax._core.vectors import choose, largest
 from nesterov_optax.solve.core import stopping
-from nesterov_optax.solve.core.vector import Vector, each, where
+from nesterov_optax.solve.core.vector import Vector, where
 from nesterov_optax.solve.diagnosis.site import Site
 
 # The kinds of ray. The first two take the suspects back to where they came from, and the third
@@ -28,9 +28,6 @@ _RAYS = (
 )
 _LEVELS = 4  # of the slope: the plateau's edge, and three rises
 _RISES = (4, 30)  # the factor between levels, as large as the ray allows: the edge is jagged
-_NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
-_DRAWS = 24  # random points at which the suspects may show an effect
-_OCTAVES = 12  # the most by which a draw changes an entry
 
 
 class Rays(NamedTuple):
@@ -45,7 +42,7 @@ def follow_rays(site: Site, wanted: jax.Array) -> Rays:
     x, d, doubt, eps = site.point.x, site.scale.d, site.doubt, site.problem.eps
     sides = [(_LEAST_CURVED, side * stopping.acceptable(eps), False) for side in _SIDES]
     kinds, lengths, measured = zip(*_RAYS, *sides, strict=True)
-    is_low, shares = doubt.curvature < eps**0.5, abs(site.scale.weighted(doubt.direction))
+    is_low = doubt.curvature < eps**0.5
 
     def follow(carry: tuple[Rays, jax.Array, jax.Array]) -> tuple[Rays, jax.Array, jax.Array]:
         last, slopes, index = carry
@@ -61,7 +58,7 @@ def follow_rays(site: Site, wanted: jax.Array) -> Rays:
         )
         edge = _edge(site, ray, error, is_new, jnp.asarray(measured)[index] & (is_low | ~is_least))
         has_tail = edge.is_exponential(eps) | (edge.falls & ~is_least & (length < 0))
-        named = choose(is_least, shares >= _NAMED * largest(shares), moved & (edge.work > 0))
+        named = choose(is_least, site.least_curved, moved & (edge.work > 0))
         found = last._replace(
             has_tail=has_tail,
             diverging=named & has_tail,
@@ -155,38 +152,3 @@ def _edge(site: Site, ray: Vector, error: jax.Array, wanted: Any, measured: Any)
         count, zero, zero + 1, zero, _RISES[0] * floor, zero, zero, found, no, ray.filled(0)
     )
     return jax.lax.while_loop(is_open, bisect, first)
-
-
-def has_lost_effect(site: Site, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether f is not convex in the suspects, so that their plateau says nothing, and the tries.
-
-    A convex f lies above its tangents, and has one gradient wherever it touches the same tangent.
-    """
-    problem, point, d = site.problem, site.point, site.scale.d
-    x, eps = point.x, problem.eps
-    is_held = ~(abs(site.free(x.random(-1))) > 0)
-    here = where(abs(x) > 0, x, site.scale.own * site.size)
-    began = where(abs(site.doubt.start) > 0, site.doubt.start, here)
-
-    def draw(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        count = carry[1] + 1
-        unit = choose(count % 2 == 0, began, here)
-        spread = _OCTAVES * (count.astype(x.dtype) / _DRAWS) ** 2
-        octaves, sign = x.random(2 * count), where(x.random(2 * count + 1) > -0.9, 1, x.filled(-1))
-        octaves = (octaves - each(jnp.sign, octaves) * 0.5) * spread
-        moved = where(site.suspects, unit * sign * each(jnp.exp2, octaves), x)
-        there = problem.evaluate(problem.prox(moved / d, 0.0, d) * d)
-        first, last = dots((point.gradient, there.x - x), (there.gradient, there.x - x))
-        rise = there.smooth - point.smooth
-        slack = site.noise(site.size) + eps**0.25 * (jnp.abs(rise) + jnp.abs(first) + jnp.abs(last))
-        slack += eps * (abs(there.gradient) @ abs(there.x)) * stopping.ROUNDING
-        slack += eps**0.75 * jnp.abs(site.doubt.start_value - point.value)
-        is_concave = (rise < first - slack) | (rise > last + slack)
-        # An entry that h holds may have switched them off, as a weight of 0 does in a mixture.
-        turned = is_held & (abs(there.gradient - point.gradient) > abs(point.gradient) * eps**0.125)
-        is_switched_off = (rise == 0) & turned.any()
-        return (there.value < jnp.inf) & (is_concave | is_switched_off), count
-
-    wanted &= site.suspects.any()
-    start = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
-    return jax.lax.while_loop(lambda c: wanted & ~c[0] & (c[1] < _DRAWS), draw, start)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nesterov_optax._core.vectors import safe_range
+from nesterov_optax._core.vectors import largest, safe_range
 from nesterov_optax.solve.core import newton, scaling, stopping
 from nesterov_optax.solve.core.problem import Linear, Point, Problem
 from nesterov_optax.solve.core.scaling import Scale
@@ -13,6 +13,7 @@ from nesterov_optax.solve.core.vector import Vector, where
 from nesterov_optax.solve.job import Doubt
 
 _FAINT = 1e-9  # of the value: an entry with less effect on it may be on a plateau
+_NAMED = 0.05  # of the largest share in a direction: smaller entries are not named
 _NEARLY_ZERO = 1e-4  # of the start's value
 
 
@@ -58,6 +59,12 @@ class Site(NamedTuple):
     def has_vanished(self) -> jax.Array:
         """Whether the value is nearly 0, as it is far out on completely separated data."""
         return jnp.abs(self.point.value) < _NEARLY_ZERO * self.doubt.start_value
+
+    @property
+    def least_curved(self) -> Vector:
+        """The entries that make up the direction of least curvature."""
+        shares = abs(self.scale.weighted(self.doubt.direction))
+        return shares >= _NAMED * largest(shares)
 
     def noise(self, size: jax.Array) -> jax.Array:
         return stopping.value_noise(self.point.value, self.doubt.start_value, size)

@@ -7,7 +7,7 @@ from nesterov_optax._core.vectors import dots, first_that_holds
 from nesterov_optax.solve.core import stopping
 from nesterov_optax.solve.core.dense import quadratic, working_set
 from nesterov_optax.solve.core.state import Correction, Model, Run, Task, Trial
-from nesterov_optax.solve.core.trial import MOST_LOST
+from nesterov_optax.solve.core.trial import LITTLE_LOST, MOST_LOST
 from nesterov_optax.solve.result import RUNNING
 
 FIRST = 3  # a quarter of Newton's step, which keeps a curve fit near its start
@@ -31,8 +31,8 @@ def adapt(
         (closing, 1.0),
         (rejected, jnp.exp2(model.rejections.astype(lost.dtype) + 1)),
         ((trial.share < 0.5) | (lost > MOST_LOST), 2.0),
-        (lost > _RELIEF[1], 1.0),
-        (model.rejections > 0, _RELIEF[1]),  # much less has just failed
+        (lost > LITTLE_LOST, 1.0),
+        (run.concave & (task.goal is None), _RELIEF[1]),  # as Nielsen eases it in a curve fit
         otherwise=jnp.clip(jnp.nan_to_num(jnp.abs(lost)), *_RELIEF),
     )
     damping = jnp.maximum(model.damping * factor, floor)
