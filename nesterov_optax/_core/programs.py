@@ -5,7 +5,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,12 @@ from nesterov_optax._core.trees import Tree
 
 # JAX traces these rules only when it differentiates, so they are fresh objects in every trace.
 HAS_RULES = {"custom_jvp_call", "custom_vjp_call"}
+
+
+class Footprint(NamedTuple):
+    data: int  # the size of the largest array that a program reads
+    derived: int  # and of the largest that depends on its arguments
+    has_loops: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +75,7 @@ class Program:
             if eqn.primitive.name != "dot_general" and not inner_jaxprs(eqn):
                 yield {getattr(atom.aval, "shape", ()) for atom in eqn.invars}
 
-    def footprint(self) -> tuple[int, int]:
-        """The size of the largest array that it reads, and of the largest that it derives."""
+    def footprint(self) -> Footprint:
         return _footprint(self.code, len(self.captured))
 
     def reads_last_argument(self) -> bool:
@@ -79,7 +84,7 @@ class Program:
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _footprint(code: _Code, captured: int) -> tuple[int, int]:
+def _footprint(code: _Code, captured: int) -> Footprint:
     inputs = code.jaxpr.invars
     moving = set(inputs[captured:])
     for eqn in code.jaxpr.eqns:
@@ -87,7 +92,9 @@ def _footprint(code: _Code, captured: int) -> tuple[int, int]:
             inner = (e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
             moving.update(x for e in (eqn, *inner) for x in e.outvars)
     sizes = ([getattr(x.aval, "size", 1) for x in part] for part in (inputs[:captured], moving))
-    return tuple(max(part, default=1) for part in sizes)  # type: ignore[return-value]
+    data, derived = (max(part, default=1) for part in sizes)
+    has_loops = any(eqn.primitive.name in ("scan", "while") for eqn in equations(code.jaxpr))
+    return Footprint(data, derived, has_loops)
 
 
 def programs_in(tree: Tree) -> list[Program]:

@@ -140,7 +140,7 @@ def _algebras(
     if size <= (capacity := working_set.CAPACITY):
         return Algebra(size, krylov=False), Algebra(size, krylov=True)
     # One solve gains only if a gradient costs more than a product with the working set's Hessian.
-    if problem.objective.footprint()[0] < max(_DENSE_DATA * size, 0 if is_path else capacity**2):
+    if problem.objective.footprint().data < max(_DENSE_DATA * size, 0 if is_path else capacity**2):
         return (iterative,)
     return Algebra(capacity, krylov=False), Algebra(capacity, krylov=True), iterative
 

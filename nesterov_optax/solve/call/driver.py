@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from nesterov_optax._core.hyperparameters import is_traced
 from nesterov_optax._core.precision import staging
 from nesterov_optax._core.precision.choice import Precision
 from nesterov_optax._core.trees import Tree
+from nesterov_optax.solve.call import compilation
 from nesterov_optax.solve.call.progress import ProgressBar, over_batch
 from nesterov_optax.solve.call.sweep import Sweep
 from nesterov_optax.solve.core.state import Algebra
@@ -25,20 +25,6 @@ from nesterov_optax.solve.job import Job
 _NO_PAUSE = np.iinfo(np.int32).max
 _SECONDS = 0.2  # between pauses, at which Python can take a Ctrl-C
 _FIRST_INTERVAL = 128  # evaluations, before their cost is known
-
-
-@functools.cache
-def _quick_compilation() -> dict[str, Any]:
-    """XLA's older CPU emitters, where it still has them, compile small kernels in half the time."""
-    options: dict[str, Any] = {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,
-    }
-    try:
-        jax.jit(lambda x: x).lower(False).compile(options)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
 
 
 class _Pause(NamedTuple):
@@ -108,9 +94,8 @@ class _Programs:
             )
             return results[0], results[1], _Pause(*over_batch(*pause))
 
-        jit = functools.partial(
-            jax.jit, compiler_options=_quick_compilation() if outermost else None
-        )
+        options = compilation.options(job, kind is Sweep) if outermost else None
+        jit = functools.partial(jax.jit, compiler_options=options)
         self.staged, self.cast = staged, jit(precision.cast)
         self.advances = [
             (algebra, jit(functools.partial(advance_and_pause, algebra), donate_argnums=1))
@@ -157,13 +142,14 @@ def evaluate(function: Callable[[Job, Tree], Any], job: Job, params: Tree) -> An
     if _is_staged() or any(map(is_traced, leaves)):
         return staging.call(precision, function, *jax.tree.unflatten(structure, leaves))
     with precision.context():
-        return _fenced(function, precision)(*jax.tree.unflatten(structure, leaves))
+        options = tuple(compilation.options(job).items())
+        return _fenced(function, precision, options)(*jax.tree.unflatten(structure, leaves))
 
 
 @functools.cache
-def _fenced(function: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
+def _fenced(function: Callable[..., Any], precision: Precision, options: Any) -> Any:
     return jax.jit(
-        functools.partial(staging.call, precision, function), compiler_options=_quick_compilation()
+        functools.partial(staging.call, precision, function), compiler_options=dict(options)
     )
 
 

@@ -97,10 +97,9 @@ class Problem:
     @property
     def batch_limit(self) -> int:
         """The products with the Hessian that may be made at once."""
-        data, moved = map(
-            max, zip(*(p.footprint() for p in programs_in(self.objective)), strict=True)
-        )
-        return max(max(_BATCH_NUMBERS, data) // moved, 1) if self._has_hessian else 1
+        footprints = [program.footprint() for program in programs_in(self.objective)]
+        room = max(_BATCH_NUMBERS, *(f.data for f in footprints))
+        return max(room // max(f.derived for f in footprints), 1) if self._has_hessian else 1
 
     def restricted(self, like: Vector, slots: jax.Array) -> "Problem":
         """With h on the entries in `slots` alone, where one that is out of range stays at 0."""
