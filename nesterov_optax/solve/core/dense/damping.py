@@ -13,6 +13,7 @@ from nesterov_optax.solve.result import RUNNING
 FIRST = 3  # a quarter of Newton's step, which keeps a curve fit near its start
 _RELIEF = (1e-3, 0.25)  # the factor on the damping after a good step is the model's error, clipped
 _MISPREDICTED = 0.03  # of the gradient's change: a Hessian that misses it by more is measured again
+_SEARCHED = 0.1  # the share of a step that a search finds in a few tries
 _STUCK = 8  # idle rounds, after which conjugate gradients take over
 
 
@@ -26,11 +27,13 @@ def adapt(
     is_near, is_stuck = stopping.is_near(run, correction), run.idle == _STUCK
 
     lost = jnp.where(is_near | run.needs_krylov, 0, trial.lost)
+    # Among the kinks of terms a step may be 10⁹ times too long, and a search for its end is dear.
+    overshoot = 2.0 if task.goal is None else jnp.maximum(2, _SEARCHED / trial.share)
     factor = first_that_holds(
         (refuted | is_stuck, 0.0),
         (closing, 1.0),
         (rejected, jnp.exp2(model.rejections.astype(lost.dtype) + 1)),
-        ((trial.share < 0.5) | (lost > MOST_LOST), 2.0),
+        ((trial.share < 0.5) | (lost > MOST_LOST), overshoot),
         (lost > LITTLE_LOST, 1.0),
         (run.concave & (task.goal is None), _RELIEF[1]),  # as Nielsen eases it in a curve fit
         otherwise=jnp.clip(jnp.nan_to_num(jnp.abs(lost)), *_RELIEF),
