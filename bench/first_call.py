@@ -14,7 +14,6 @@ from bench.checkouts import package_in, parser_with_checkout
 from bench.problems import Problem, l1, logistic_problem, mean_squares, regression
 from bench.timing import environment, in_fresh_process, print_table, timed
 
-PROCESSES = 3
 ENTRIES = 300
 
 Job = Callable[[], Any]
@@ -95,8 +94,7 @@ def main() -> None:
     print(environment())
 
     def row(name: str) -> list[str]:
-        runs = [[in_fresh_process(two_calls, d, name) for d in checkouts] for _ in range(PROCESSES)]
-        (first, second), *others = np.median(runs, axis=0)
+        (first, second), *others = (in_fresh_process(two_calls, d, name) for d in checkouts)
         compared = (f"{theirs:.1f} ({theirs / first:.1f}×)" for theirs, _ in others)
         return [name, f"{first:.1f}", f"{1e3 * second:.0f}", *compared]
 

@@ -36,7 +36,7 @@ def _examined(job: Job, outcome: Outcome) -> Outcome:
     # No ray follows a curve along which f levels out, or resolves an edge from so far away.
     needed = site.scale.least * jnp.sqrt(jnp.abs(doubt.start_value - site.point.value))
     has_flown = abs(outcome.x) > maximum(abs(doubt.start), needed) * _FLOWN
-    diverged |= (doubt.curvature == 0) & has_flown.any()
+    diverged |= (stalled | (doubt.curvature == 0)) & has_flown.any()
     unsound = rays.falls | (converged & ~rays.is_valley)
     if job.precision.single is not None:
         unsound |= converged & ~resolution.is_resolved(job, outcome, site)
