@@ -152,3 +152,15 @@ def test_a_response_that_float32_cannot_tell_apart_fails():
     assert_allclose(fit(100), [100, 0.2], rtol=1e-3)
     with pytest.raises(nag.ConvergenceError, match="center the data"):
         fit(1e7)
+
+
+def test_a_large_intercept_hides_no_wrong_sign():
+    """A year as the response, on correlated measurements like those of Palmer's penguins."""
+    lasso = prox.l1(np.r_[0, np.full(4, 0.02)])
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(300, 4)) + rng.normal(size=(300, 1))
+        x = np.c_[np.ones(300), [44, 17, 200, 4200] + z * [4, 1.4, 10, 560]]
+        data = np.zeros(5), x, 2008 + 0.2 * z[:, 2] + 0.8 * rng.normal(size=300)
+        found, exact = (f(squares, *data, prox=lasso).params for f in (minimize, nag.minimize))
+        assert_allclose((found - exact) * x.std(0), 0, atol=5e-3, err_msg=seed)

@@ -16,9 +16,10 @@ from nesterov_optax.solve.core.line_search import TRIES, line_search
 from nesterov_optax.solve.core.problem import Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.state import Model
-from nesterov_optax.solve.core.vector import Vector, where
+from nesterov_optax.solve.core.vector import Vector, maximum, where
 
 _FISTA_STEPS = 24  # before a factorization, which alone would pass one kink at a time
+_ROUNDING = 16  # eps: what a gradient step through the prox may lose
 _SETTLED = 1e-3  # of the step: a smaller move ends the solve where h is curved
 
 
@@ -96,20 +97,28 @@ def minimum(
         turn = damped(move)
         shift = move - turn * t
 
+        # The rounding of a large intercept must not hide a wrong sign of another entry.
+        own = (abs(y) + abs(u)) * (_ROUNDING * eps)
+        shared = (_ROUNDING * eps) ** 2 * (s @ s + move @ move + slope @ slope * t * t)
+        shared += 0 if problem.is_entrywise else own @ own
+
+        def is_fixed(gap: Vector) -> jax.Array:
+            excess: Vector = maximum(abs(gap) - own, 0)
+            return excess @ excess <= shared
+
         def line(length: jax.Array) -> tuple[Any, jax.Array, Vector]:
             at = y + move * length
             p = problem.prox(at - (slope + turn * length) * t, t, d)
             # On one piece of the prox, the first try is the answer.
-            return 0 * t, jnp.where((at - p) @ (at - p) <= rounding, 0, shift @ (at - p)), p
+            return 0 * t, jnp.where(is_fixed(at - p), 0, shift @ (at - p)), p
 
-        rounding = (16 * eps) ** 2 * (y @ y + u @ u + slope @ slope * t * t)
         tries = jnp.where(found.solved, TRIES, 0)
         first_slope = -jnp.abs(shift @ (y - system.p))
         length, _, end, _ = line_search(line, first_slope, system.p, tries)
-        s, z = s + move * length, y + move * length - (slope + turn * length) * t
-        gap = y + move * length - end
-        solved = (length == 1) & ((gap @ gap <= rounding) | (move @ move <= _SETTLED**2 * (s @ s)))
-        found = found._replace(end=end, step=s, subgradient=(z - end) / t, solved=solved)
+        at, step = y + move * length, s + move * length
+        z, is_settled = at - (slope + turn * length) * t, move @ move <= _SETTLED**2 * (step @ step)
+        solved = (length == 1) & (is_fixed(at - end) | is_settled)
+        found = found._replace(end=end, step=step, subgradient=(z - end) / t, solved=solved)
         return found, count + 1, solved | ~(length > 0)
 
     def goes_on(carry: tuple[Minimum, jax.Array, jax.Array]) -> jax.Array:
