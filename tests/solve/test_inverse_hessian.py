@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from statsmodels.api import Logit, PHReg
+from statsmodels.api import OLS, Logit, PHReg
 
 import nesterov_optax as nag
 
@@ -98,3 +98,37 @@ def test_bad_input():
         nag.inverse_hessian(lambda z: abs(z) ** 2, 1j)
     with pytest.raises(ValueError, match="the limit is 10,000"):
         nag.inverse_hessian(lambda w: w @ w, np.zeros(10_001))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_answer_in_float32_on_time_stamps_has_the_errors_of_the_exact_one(seed):
+    def gaussian(p, x, y):
+        return jnp.sum(jnp.log(p["s"]) + (y - x @ p["w"]) ** 2 / (2 * p["s"] ** 2))
+
+    def logit(w, x, y):
+        return jnp.sum(jnp.logaddexp(0, x @ w) - y * (x @ w))
+
+    rng = np.random.default_rng(seed)
+    t = rng.uniform(0, 600, 500)
+    x, centered = np.c_[np.ones(500), 1.7e9 + t], np.c_[np.ones(500), t]
+    y, flags = t / 600 + 0.01 * rng.normal(size=500), 1.0 * (t / 300 + rng.logistic(size=500) > 1)
+    for fun, start, response, expected in [
+        (gaussian, {"s": 1.0, "w": jnp.zeros(2)}, y, OLS(y, centered).fit().bse[1] * 0.996**0.5),
+        (logit, jnp.zeros(2), flags, Logit(flags, centered).fit(disp=0).bse[1]),
+    ]:
+        answer = nag.minimize(fun, start, x, response).params
+        variance = nag.inverse_hessian(fun, answer, x, response)[-1, -1]
+        assert variance.dtype == jnp.float32
+        assert variance**0.5 == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_forgotten_sign_or_field_and_a_variance_out_of_range_are_named():
+    def bowl(x, scale):
+        return scale * x @ x
+
+    with pytest.raises(ValueError, match="negative of a log-likelihood"):
+        nag.inverse_hessian(bowl, np.zeros(2), -1.0)
+    with pytest.raises(ValueError, match="too small for its dtype"):
+        nag.inverse_hessian(bowl, np.zeros(2), 1e50)
+    with pytest.raises(TypeError, match="whole `Result`"):
+        nag.inverse_hessian(bowl, nag.Result(*range(8)), 1.0)

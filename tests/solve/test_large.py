@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.linear_model import lars_path
+from sklearn.linear_model import Lasso, lars_path
 
 import nesterov_optax as nag
 from nesterov_optax import Status, prox
@@ -117,3 +117,15 @@ def test_conjugate_gradients_with_a_ridge_in_any_units():
         lambda p: squares(p[0], x, y) + p[1] ** 2, [np.zeros(150), 1.0], prox=operator
     )
     assert_allclose(x @ fit.params[0], x @ least_squares(rows, np.r_[y, np.zeros(150)]), atol=1e-10)
+
+
+def test_a_wide_lasso_needs_no_centering():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 600))
+    y = x[:, :5].sum(1) + rng.normal(size=100)
+    lasso = prox.l1(np.r_[0, np.full(600, 0.2)])
+    expected = Lasso(0.2, tol=1e-13).fit(x, y).coef_
+    for mean in (10, 50, 1000):
+        data = np.c_[np.ones(100), x + mean], y
+        fit = nag.minimize(squares, np.zeros(601), *data, prox=lasso, max_steps=100)
+        assert_allclose(fit.params[1:], expected, atol=1e-7)

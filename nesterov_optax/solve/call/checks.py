@@ -25,6 +25,7 @@ from nesterov_optax.solve.diagnosis import resolution
 from nesterov_optax.solve.job import Job
 from nesterov_optax.solve.objective import traced_objective
 from nesterov_optax.solve.reported import Reported
+from nesterov_optax.solve.result import Result
 from nesterov_optax.solve.terms.term import traced_terms
 
 _BUDGET = 10_000
@@ -32,7 +33,8 @@ _BUDGET_WITH_TERMS = 500_000  # a few dozen outer iterations, of which the last 
 _LARGEST_BUDGET = 2**28  # which leaves room in an int32 for the count of evaluations
 _DENSE = 128  # entries: up to here, the whole Hessian costs less than conjugate gradients would
 _DENSE_WITH_TERMS = 512  # whose subproblems are far worse conditioned
-_DENSE_DATA = 16  # numbers of data for each entry, from which a batch of products is a bargain
+# Numbers of data for each entry, from which a working set pays. A path reuses its Hessian.
+_DENSE_DATA, _PATH_DATA = 32, 16
 _METHOD_HELP = (
     "`method` must be `auto_fista`, `fista` or `pogm`, waiting to be called with `prox=`, as in"
     " `method=functools.partial(nag.fista, 0.1)`."
@@ -41,6 +43,8 @@ _METHOD_HELP = (
 
 def checked_start(params: Tree) -> Tree:
     """Returns `params` as arrays. NumPy's and Python's numbers stay on the host, and exact."""
+    if isinstance(params, Result):
+        raise TypeError("`params` is a whole `Result`. Pass its field `params`.")
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
@@ -139,8 +143,7 @@ def _algebras(
         return (iterative,)
     if size <= (capacity := working_set.CAPACITY):
         return Algebra(size, krylov=False), Algebra(size, krylov=True)
-    # One solve gains only if a gradient costs more than a product with the working set's Hessian.
-    if problem.objective.footprint().data < max(_DENSE_DATA * size, 0 if is_path else capacity**2):
+    if problem.objective.footprint().data < (_PATH_DATA if is_path else _DENSE_DATA) * size:
         return (iterative,)
     return Algebra(capacity, krylov=False), Algebra(capacity, krylov=True), iterative
 

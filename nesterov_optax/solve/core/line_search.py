@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from nesterov_optax._core.trees import epsilon
 from nesterov_optax._core.vectors import choose
 
-TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
 _LEVEL = 0.1  # of the first slope: a point with less ends the search (Wolfe's condition)
 _LONGEST = 64  # Newton steps: enough to take an exponential tail below rounding
 

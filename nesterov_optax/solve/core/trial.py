@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from nesterov_optax._core.vectors import choose, dots
 from nesterov_optax.solve.core import stopping
-from nesterov_optax.solve.core.line_search import TRIES, Found, Line, line_search
+from nesterov_optax.solve.core.line_search import Found, Line, line_search
 from nesterov_optax.solve.core.problem import Point
 from nesterov_optax.solve.core.state import Correction, Run, Task, Trial
 from nesterov_optax.solve.core.vector import Vector
@@ -15,6 +15,7 @@ from nesterov_optax.solve.core.vector import Vector
 # Of the gain that its model promised: a damped step that loses less is good, and one that loses
 # more is rejected. Where f is not convex only a good one is taken, so as not to jump a ridge.
 LITTLE_LOST, MOST_LOST = 0.25, 0.75
+_TRIES = 30  # enough for bisection to find a kink that is 10⁻⁹ of the step wide
 _TANGENT_SLACK = 0.01  # of the tangent's fall: more than rounding adds to it
 
 
@@ -26,7 +27,7 @@ def attempt(task: Task, run: Run, correction: Correction, closing: jax.Array) ->
     is_searched = _is_iterative(task, run) | has_goal
     tries: Any = 1
     if _has_search(task):
-        tries = jnp.where(~checking & is_searched, TRIES, 1)
+        tries = jnp.where(~checking & is_searched, _TRIES, 1)
         tries = jnp.where(checking | (correction.length > 0), tries, 0)
     found = line_search(
         _line(task, run, correction, checking, noise),

@@ -19,7 +19,8 @@ from nesterov_optax.solve.result import BadStartError, ConvergenceError, Path, R
 _NAMED = 8  # entries or strengths in a message
 
 _ADVICE = {
-    Status.MAX_STEPS: "it reached `max_steps`. Raise that or `tol`",
+    Status.MAX_STEPS: "it reached `max_steps`. Raise that, or center any columns whose means are"
+    " far from 0, which slow a large problem down",
     Status.NONFINITE: "the objective's value or gradient is not finite at the start.{missing} Check"
     " the data for NaN and the prox's numbers, and start inside the objective's domain",
     Status.STALLED: "no further step made progress, and the point could not be shown to be a"

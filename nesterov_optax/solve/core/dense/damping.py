@@ -46,7 +46,7 @@ def adapt(
     refutations = jnp.where(is_near | closing, refutations, 0)
     # Without damping, steps that do not shrink have met less curvature than the Hessian resolves.
     is_slow = trial.accepted & (model.damping <= floor) & (correction.length > before.length / 2)
-    is_slow &= (correction.distance < jnp.inf) & (task.goal is None)
+    is_slow &= before.was_exact & (correction.distance < jnp.inf) & (task.goal is None)
     needs_krylov = (run.needs_krylov | is_slow | (refutations > 1) | is_stuck) & (damping <= floor)
 
     is_suspect = (refuted & ~is_singular) | (rejected & (model.rejections == 0))

@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from nesterov_optax.solve.core import newton
 from nesterov_optax.solve.core.dense import factors
 from nesterov_optax.solve.core.dense.factors import Factor
-from nesterov_optax.solve.core.line_search import TRIES, line_search
+from nesterov_optax.solve.core.line_search import line_search
 from nesterov_optax.solve.core.problem import Problem
 from nesterov_optax.solve.core.scaling import Scale
 from nesterov_optax.solve.core.state import Model
 from nesterov_optax.solve.core.vector import Vector, maximum, where
 
 _FISTA_STEPS = 24  # before a factorization, which alone would pass one kink at a time
+_FISTA_TURNS = 4  # on uncentered columns it is no help, and frees what the last search has held
+_TRIES = 100  # they cost no evaluation, and bisect down to a kink that is eps of the step wide
 _ROUNDING = 16  # eps: what a gradient step through the prox may lose
 _SETTLED = 1e-3  # of the step: a smaller move ends the solve where h is curved
 
@@ -87,8 +89,9 @@ def minimum(
     def iterate(carry: tuple[Minimum, jax.Array, jax.Array]) -> Any:
         last, count, _ = carry
         # The more a factorization costs, the more of them it pays to spare.
-        factor = jnp.where(last.factor.is_small, 1, jnp.minimum(count + 1, 8))
-        steps = jnp.where(is_new | (count > 0), _FISTA_STEPS * factor, 0).astype(jnp.int32)
+        bursts = jnp.where(last.factor.is_small, 1, count + 1)
+        is_due = (is_new | (count > 0)) & (count < _FISTA_TURNS)
+        steps = jnp.where(is_due, _FISTA_STEPS * bursts, 0).astype(jnp.int32)
         s = jax.lax.fori_loop(0 * steps, steps, fista, (last.step, last.step))[0]
         y, slope = u + s, gradient + damped(s)
         system = newton.system(problem, y - slope * t, t, d, damped)
@@ -112,7 +115,7 @@ def minimum(
             # On one piece of the prox, the first try is the answer.
             return 0 * t, jnp.where(is_fixed(at - p), 0, shift @ (at - p)), p
 
-        tries = jnp.where(found.solved, TRIES, 0)
+        tries = jnp.where(found.solved, _TRIES, 0)
         first_slope = -jnp.abs(shift @ (y - system.p))
         length, _, end, _ = line_search(line, first_slope, system.p, tries)
         at, step = y + move * length, s + move * length
