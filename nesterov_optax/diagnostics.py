@@ -39,6 +39,7 @@ from nesterov_optax.points.accessors import eval_params, lookahead_params
 from nesterov_optax.points.states import method_states
 from nesterov_optax.prox.base import HasProx, Listener
 from nesterov_optax.solve.objective import checked_objective, traced_objective
+from nesterov_optax.training.starting import in_motion
 
 Method: TypeAlias = Literal["sgd", "heavy_ball", "nesterov"]
 
@@ -197,11 +198,15 @@ def trajectory(
     params: Tree,
     *args: Any,
     steps: int,
+    velocity: Tree = None,
 ) -> Trajectory:
     """Runs any optax optimizer on `fun(params, *args)` in one `scan`, and records its path.
 
     The optimizer is offered `value`, `grad` and `value_fn`, which line searches need. For one
     that is not ours, both points are its parameters.
+
+    `velocity` starts `nesterov` or `heavy_ball` in motion. It is the textbook's v₀, the signed
+    displacement that led to `params`, in either convention.
 
     Raises:
         ValueError: If the rows cannot fit in memory, or where `eval_params` refuses.
@@ -215,7 +220,11 @@ def trajectory(
     steps, params = whole_number("steps", steps, 0), inexact_arrays(params, "params")
     _check_fits(steps, params)
     objective = checked_objective(fun, args)
-    state, listeners = _listened_to(optimizer.init(params))
+    if velocity is None:
+        state = optimizer.init(params)
+    else:
+        params, state = in_motion(optimizer, params, velocity)
+    state, listeners = _listened_to(state)
     check = bool(method_states(state))
 
     def value_of(params: Tree) -> jax.Array:

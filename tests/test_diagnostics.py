@@ -190,3 +190,23 @@ def test_a_trajectorys_value_includes_the_penalty(optimizer, eps):
     penalties = 0.5 * (abs(run.params["a"]) + abs(run.params["b"]))
     assert_allclose(run.value, fun(run.params) + penalties, rtol=10 * eps)
     assert_allclose(run.value[-1], 0.125 + 0.02 + 1.25, rtol=1e-5)  # at (2.5, 0)
+
+
+@pytest.mark.parametrize("convention", ["gradient", "displacement"])
+@pytest.mark.parametrize(("method", "looks_ahead"), [(nag.nesterov, 1), (nag.heavy_ball, 0)])
+def test_a_starting_velocity_is_the_textbooks(method, looks_ahead, convention, x64):
+    theta, v = np.array([1.0, -2]), np.array([-0.5, 0.25])
+    optimizer = optax.chain(optax.clip(100.0), method(0.1, 0.8, convention=convention))
+    run = nag.trajectory(
+        optimizer, lambda p: jnp.sum(p["w"] ** 4) / 4, {"w": theta}, steps=3, velocity={"w": v}
+    )
+    for found, ahead in zip(run.params["w"], run.lookahead["w"], strict=True):
+        assert_allclose([found, ahead], [theta, theta + 0.8 * v], rtol=1e-13)
+        v = 0.8 * v - 0.1 * (theta + looks_ahead * 0.8 * v) ** 3
+        theta = theta + v
+
+
+@pytest.mark.parametrize("optimizer", [nag.sgd(0.1), optax.adam(0.1), nag.nesterov(0.0)])
+def test_a_velocity_needs_a_method_that_can_hold_it(optimizer):
+    with pytest.raises(ValueError, match="`velocity` needs"):
+        nag.trajectory(optimizer, jnp.square, 1.0, steps=1, velocity=0.5)

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             help=f"draw {command.PICTURE}, as .png, .svg or .pdf",
         )
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(_joined(sys.argv[1:] if argv is None else argv))
     try:
         if arguments.plot is not None:
             output.check_picture_path(arguments.plot)
@@ -60,6 +60,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
     return 0
+
+
+def _joined(argv: Sequence[str]) -> list[str]:
+    """argparse would take a value such as -1,2 for a flag, unless = joins it to its own."""
+    joined: list[str] = []
+    for word in argv:
+        if joined and joined[-1] in steps_command.SIGNED and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _fail(message: str, status: int) -> int:

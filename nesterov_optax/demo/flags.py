@@ -1,7 +1,6 @@
 """Argument types that apply the library's range checks to flags."""
 
 import argparse
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -40,7 +39,6 @@ nonnegative = _ranged(float, _in_float32(NONNEGATIVE))
 positive = _ranged(float, _in_float32(POSITIVE))
 momentum = _ranged(float, _in_float32(MOMENTUM))
 share = _ranged(float, _in_float32(SHARE))
-finite = _ranged(float, Range(math.isfinite, "a finite number"))
 fraction = _ranged(float, Range(lambda x: 0 <= x < 1, "in [0, 1)"))
 count = _ranged(int, Range(lambda n: 1 <= n < 2**31, "a whole number from 1 to 2³¹ − 1"))
 seed = _ranged(int, Range(lambda n: 0 <= n < 2**32, "a whole number from 0 to 2³² − 1"))

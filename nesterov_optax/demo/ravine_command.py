@@ -9,13 +9,13 @@ import numpy as np
 
 import nesterov_optax as nag
 from nesterov_optax.demo import lessons, output
+from nesterov_optax.demo.lessons import LABELS
 from nesterov_optax.diagnostics import Method
 
 NAME = "ravine"
 SUMMARY = "Race SGD, heavy ball and Nesterov on (θ₁² + 50·θ₂²)/2 from (10, 1)."
 PICTURE = "the paths and the gaps"
 _CURVATURE = 50
-_LABELS: dict[Method, str] = {"sgd": "SGD", "heavy_ball": "heavy ball", "nesterov": "Nesterov"}
 _LIMITS = {"sgd": "2/L", "heavy_ball": "2(1 + β)/L", "nesterov": "2(1 + β)/((1 + 2β)L)"}
 _WHY_NESTEROV = (
     "Its gradient is taken after the momentum jump, where the wall is steeper, so each\ncorrection"
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     rate, momentum = arguments.learning_rate, arguments.momentum
     optimizers = [nag.sgd(rate), nag.heavy_ball(rate, momentum), nag.nesterov(rate, momentum)]
     paths, results = {}, {}
-    for (method, label), optimizer in zip(_LABELS.items(), optimizers, strict=True):
+    for (method, label), optimizer in zip(LABELS.items(), optimizers, strict=True):
         paths[label] = lessons.trace(optimizer, _ravine, np.array([10.0, 1.0]), arguments.steps)
         limit = nag.max_stable_learning_rate(_CURVATURE, momentum, method)
         distance = math.hypot(*paths[label].params[-1])
@@ -58,10 +58,10 @@ def _report(arguments: argparse.Namespace, results: dict[Method, dict[str, Any]]
     for method, result in results.items():
         distance, limit, diverged = result.values()
         shown = f"{distance:.6e}" if math.isfinite(distance) else "overflow"
-        rows.append([_LABELS[method], shown, f"{limit:.3g}", "diverges" if diverged else ""])
+        rows.append([LABELS[method], shown, f"{limit:.3g}", "diverges" if diverged else ""])
         if diverged:
             notes.append(
-                f"{_LABELS[method]} diverges: the rate {arguments.learning_rate:g} is above its"
+                f"{LABELS[method]} diverges: the rate {arguments.learning_rate:g} is above its"
                 f" limit, {limit:.3g}.\nThat is {_LIMITS[method]}, where L = {_CURVATURE} is the"
                 " curvature across the ravine."
             )

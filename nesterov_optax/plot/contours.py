@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 
 from nesterov_optax._core.trees import Tree, check_alike, inexact_arrays
@@ -24,6 +23,7 @@ from nesterov_optax.plot.canvas import (
 from nesterov_optax.plot.runs import as_rows, check_labelled, styled_run
 from nesterov_optax.points.accessors import lookahead_params
 from nesterov_optax.training.momentum import heavy_ball
+from nesterov_optax.training.starting import in_motion
 
 
 def _flattened(params: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
@@ -128,11 +128,7 @@ def step(
         return fun(unravel(point), *args)
 
     optimizer = heavy_ball(learning_rate, momentum, convention="displacement")
-    moving = {
-        "velocity": _flattened(velocity)[0],
-        "heavy_ball_displacement_factor": jnp.asarray(momentum),
-    }
-    state = optax.tree.set(optimizer.init(theta), **moving)
+    _, state = in_motion(optimizer, theta, _flattened(velocity)[0])
     lookahead = lookahead_params(state, theta)
     new, heavy = (
         theta + optimizer.update(jax.grad(objective)(at), state)[0] for at in (lookahead, theta)
@@ -142,8 +138,8 @@ def step(
     _contours(ax, objective, np.array([theta, lookahead, new, heavy], np.float64), shape=1)
     for tail, head, colour, line, label in [
         (theta, lookahead, "0.35", "-", "momentum jump βv"),
-        (lookahead, new, METHOD_COLOURS["nesterov"], "-", "Nesterov: −η∇f(look-ahead)"),
-        (lookahead, heavy, METHOD_COLOURS["heavy ball"], "--", "heavy ball: −η∇f(θ)"),
+        (lookahead, new, METHOD_COLOURS["nesterov"], "-", "Nesterov: −η∇J(look-ahead)"),
+        (lookahead, heavy, METHOD_COLOURS["heavy ball"], "--", "heavy ball: −η∇J(θ)"),
     ]:
         look: dict[str, Any] = {"color": colour, "linestyle": line, "linewidth": 2}
         arrow = look | {"arrowstyle": "-|>", "mutation_scale": 18, "shrinkA": 5, "shrinkB": 5}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 from matplotlib.image import imread
@@ -46,9 +47,9 @@ def test_the_manual_shows_what_the_commands_print(command):
     transcripts = re.findall(
         r"```console\n\$ nesterov-optax (.*)\n([^`]*)```", (ROOT / "docs/commands.md").read_text()
     )
-    assert len(transcripts) == 2
+    assert len(transcripts) == 4
     for arguments, printed in transcripts:
-        assert command(*arguments.split()) == (0, printed, "")
+        assert command(*shlex.split(arguments)) == (0, printed, "")
 
 
 @pytest.mark.parametrize("name", ["steps", "ravine"])
