@@ -35,17 +35,17 @@ notebooks: $(VENV)/.dev
 	$(BIN)/python -m tests.test_notebooks
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m bench.step
-	$(BIN)/python -m bench.outer
-	$(BIN)/python -m bench.window
-	$(BIN)/python -m bench.convex
-	$(BIN)/python -m bench.minimize
-	$(BIN)/python -m bench.first_call
-	$(BIN)/python -m bench.convex_scaling
-	$(BIN)/python -m bench.precision
-	$(BIN)/python -m bench.tables
-	$(BIN)/python -m bench.nist
-	$(BIN)/python -m bench.structured
+	$(BIN)/python -m bench.training.step
+	$(BIN)/python -m bench.training.outer
+	$(BIN)/python -m bench.training.window
+	$(BIN)/python -m bench.fitting.convex
+	$(BIN)/python -m bench.fitting.minimize
+	$(BIN)/python -m bench.fitting.first_call
+	$(BIN)/python -m bench.fitting.scaling
+	$(BIN)/python -m bench.fitting.precision
+	$(BIN)/python -m bench.fitting.tables
+	$(BIN)/python -m bench.fitting.nist
+	$(BIN)/python -m bench.fitting.structured
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

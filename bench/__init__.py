@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the project root, as in `python -m bench.step`."""
+"""Benchmarks. Run each from the project root, as in `python -m bench.training.step`."""

@@ -34,7 +34,7 @@ from nesterov_optax.training.replicas import per_replica
 from nesterov_optax.training.soap import scale_by_soap
 from nesterov_optax.training.upgrade import upgrade
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BadStartError",

@@ -18,7 +18,7 @@ jobs:
       matrix:
         include:
           - { environment: oldest, python: "3.11" }
-          - { environment: newest, python: "3.13" }
+          - { environment: newest, python: "3.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

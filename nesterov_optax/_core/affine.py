@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
-from nesterov_optax._core.jaxprs import inner_jaxprs
+from nesterov_optax._core.jaxprs import bare, inner_jaxprs
 from nesterov_optax._core.programs import Program
 
 # JAX gives these a derivative of 0, as it does anything with whole or boolean results.
@@ -33,7 +33,7 @@ def _is_affine(code: Any, captured_count: int) -> bool:
 
     shapes = [variable.aval for variable in jaxpr.invars]
     captured, point = shapes[:captured_count], shapes[captured_count:]
-    traced = jax.make_jaxpr(derivative)(point, captured, point).jaxpr
+    traced = bare(jax.make_jaxpr(derivative)(point, captured, point))
     used = partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[1]
     return not any(used[: len(point)])
 

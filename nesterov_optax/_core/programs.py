@@ -15,11 +15,19 @@ from jax.interpreters import partial_eval
 
 from nesterov_optax._core import numpy_views
 from nesterov_optax._core.arguments import CACHED_PROGRAMS, Constant
-from nesterov_optax._core.jaxprs import converted, equations, inner_jaxprs
+from nesterov_optax._core.jaxprs import (
+    bare,
+    converted,
+    equations,
+    inner_jaxprs,
+    is_jaxpr,
+    operation,
+)
 from nesterov_optax._core.trees import Tree
 
 # JAX traces these rules only when it differentiates, so they are fresh objects in every trace.
 HAS_RULES = {"custom_jvp_call", "custom_vjp_call"}
+_REVERSE_ONLY = {"custom_lin", "call_hi_primitive_linearized"}
 
 
 class Footprint(NamedTuple):
@@ -129,7 +137,7 @@ def trace(function: Callable[..., Tree], *examples: Tree, bound: Tree = ()) -> P
 
 def _opened(closed: Any, bound: list[Any]) -> tuple[Any, list[Any]]:
     """Makes leading inputs of its constants, of `bound`, and of the floats written into it."""
-    jaxpr = closed.jaxpr
+    jaxpr = bare(closed)
     variables = [*jaxpr.constvars, *jaxpr.invars[: len(bound)]]
     captured = [
         x if isinstance(x, jax.Array | float | complex) else numpy_views.source(x)
@@ -187,8 +195,8 @@ def _fingerprint(jaxpr: Any) -> tuple[Hashable, tuple[Constant, ...]]:
         return numbers.setdefault(x, len(numbers)), x.aval
 
     def parameter(value: Any) -> Hashable:
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-            key, inner_rules = _fingerprint(getattr(value, "jaxpr", value))
+        if is_jaxpr(value):
+            key, inner_rules = _fingerprint(bare(value))
             rules.extend(inner_rules)
             return key, tuple(map(_contents, getattr(value, "consts", ())))
         if isinstance(value, tuple | list):
@@ -196,12 +204,12 @@ def _fingerprint(jaxpr: Any) -> tuple[Hashable, tuple[Constant, ...]]:
         return Constant(value)
 
     def equation(eqn: Any) -> Hashable:
-        parameters = eqn.params
-        if eqn.primitive.name in HAS_RULES:
+        name, parameters = operation(eqn)
+        if name in HAS_RULES:
             rules.extend(map(Constant, parameters.values()))
             parameters = {"call_jaxpr": parameters["call_jaxpr"]}
-        settings = tuple((name, parameter(value)) for name, value in parameters.items())
-        return eqn.primitive, tuple(map(atom, [*eqn.invars, *eqn.outvars])), settings
+        settings = tuple((key, parameter(value)) for key, value in parameters.items())
+        return eqn.primitive, name, tuple(map(atom, [*eqn.invars, *eqn.outvars])), settings
 
     inputs = tuple(map(atom, jaxpr.constvars)), tuple(map(atom, jaxpr.invars))
     key = _Hashed((inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))))
@@ -240,8 +248,8 @@ class _Rules:
             closed = jax.make_jaxpr(pull_back)(shapes[: self.captured], shapes[self.captured :])
         except Exception:  # a rule need not serve every input, and raises again if it is needed
             return (self.key, self.rules), None
-        computed = _fingerprint(closed.jaxpr)[0], tuple(map(_contents, closed.consts))
-        return (self.key, computed), closed.jaxpr
+        computed = _fingerprint(bare(closed))[0], tuple(map(_contents, closed.consts))
+        return (self.key, computed), bare(closed)
 
 
 def _shape(aval: Any) -> jax.ShapeDtypeStruct:
@@ -255,4 +263,4 @@ def has_forward_derivative(function: Callable[[Tree], Tree], example: Tree) -> b
         traced = jax.make_jaxpr(lambda x: jax.jvp(function, (x,), (x,)))(example)
     except (TypeError, ValueError, NotImplementedError):
         return False
-    return all(eqn.primitive.name != "custom_lin" for eqn in equations(traced.jaxpr))
+    return all(eqn.primitive.name not in _REVERSE_ONLY for eqn in equations(bare(traced)))

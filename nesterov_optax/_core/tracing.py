@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.jaxprs import bare
 from nesterov_optax._core.trees import Tree
 
 # It left `jax.experimental` in jax 0.8.
@@ -25,7 +26,7 @@ def opened(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., 
     `jax.closure_convert` would leave out the integers, which a custom derivative then leaks.
     """
     traced, shape = jax.make_jaxpr(function, return_shape=True)(*examples)
-    closed, structure = traced.jaxpr, jax.tree.structure(shape)
+    closed, structure = bare(traced), jax.tree.structure(shape)
     # A new one, since from jax 0.12 a jaxpr keeps its constants, and those are tracers.
     inputs, names = [*closed.constvars, *closed.invars], closed.debug_info.with_unknown_names()
     program = core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, names)

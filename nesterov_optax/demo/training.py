@@ -19,7 +19,9 @@ from nesterov_optax.demo.errors import DivergedError
 from nesterov_optax.demo.models import Classifier
 from nesterov_optax.demo.settings import MODELS, Settings, make_optimizer
 
-_BLOW_UP = 10  # a run that ends this many times above its first loss has diverged
+_BLOW_UP = 2  # times the first loss
+_LAST_STEPS = 10  # whose mean loss says where a run ended
+_GUESSING = 0.9  # of the labels' entropy, which is the loss of a model that ignores the images
 _RUNNING_MEMORY = 0.9
 _CALIBRATION_BATCHES = 100
 _EVALUATION_BATCH = 500
@@ -85,8 +87,15 @@ class Trainer:
             self._check_finite(losses, start)
             self.losses += losses.tolist()
             yield stop
-        if self.losses[-1] > _BLOW_UP * self.losses[0]:
-            raise self._diverged(f"rose from {self.losses[0]:.3g} to {self.losses[-1]:.3g}")
+        self._check_recovered()
+
+    def _check_recovered(self) -> None:
+        """A blow-up often kills every unit, and the loss then settles where it began."""
+        first, peak, last = self.losses[0], max(self.losses), np.mean(self.losses[-_LAST_STEPS:])
+        shares = np.unique_counts(self._train.labels).counts / len(self._train.labels)
+        entropy = -shares @ np.log(shares)
+        if peak > _BLOW_UP * first and last > _GUESSING * entropy:
+            raise self._diverged(f"rose from {first:.3g} to {peak:.3g}, and ended at {last:.3g}")
 
     def variables(self) -> dict[str, Tree]:
         """The trained model at θ."""

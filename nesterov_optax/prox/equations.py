@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import qr, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from nesterov_optax._core.hyperparameters import Range, is_traced, numbers
+from nesterov_optax._core.linear_algebra import pivoted_qr
 from nesterov_optax._core.tracing import enable_x64
 from nesterov_optax._core.trees import Tree, epsilon, working_dtype
 from nesterov_optax.prox.base import Prox, joined, product, refuse_complex
@@ -120,7 +121,7 @@ def _factorized(matrix: jax.Array, kept: jax.Array) -> _Factors:
     # Each redundant row makes way for an equation in an extra unknown, so the rank is full.
     tall = jnp.concatenate([(weights * matrix).T, jnp.diag(1 - kept)])
     order = jnp.argsort(-jnp.max(jnp.abs(tall), 1))
-    basis, triangle, pivots = qr(tall[order], mode="economic", pivoting=True)
+    basis, triangle, pivots = pivoted_qr(tall[order])
     basis = jnp.zeros_like(basis).at[order].set(basis, unique_indices=True)
     return _Factors(
         basis[: matrix.shape[1]] * kept[pivots], triangle, jnp.diagflat(weights)[pivots]
@@ -150,7 +151,7 @@ def _balanced(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 @jax.jit
 def _independent(matrix: jax.Array, eps: float) -> jax.Array:
     matrix, _ = _balanced(matrix)
-    triangle, pivots = qr(matrix.T, mode="r", pivoting=True)
+    _, triangle, pivots = pivoted_qr(matrix.T)
     left = jnp.abs(jnp.diagonal(triangle))
     kept = (left > _DEPENDENT * eps * len(matrix) ** 0.5).astype(matrix.dtype)
     return jnp.zeros(len(matrix), matrix.dtype).at[pivots[: len(left)]].set(kept)

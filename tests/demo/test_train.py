@@ -122,6 +122,7 @@ def test_schedules(schedule, rates):
         ("--batch-size 5000", "at most 1437"),
         ("--data nowhere", "cannot open nowhere"),
         ("--learning-rate 300 --steps 50", "the loss rose from"),
+        ("--learning-rate 100", "and ended at 2.3"),
         ("--learning-rate 1e6", "lower --learning-rate"),
     ],
 )

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose
 
 from nesterov_optax import prox
+from nesterov_optax._core.linear_algebra import ordered_qr
 
 # The third row is the sum of the others, each in its own unit.
 MATRIX = np.array([[1e-9, 1e-9, 0], [0, 1e9, 1e9], [0.1, 0.2, 0.1]])
@@ -43,3 +45,17 @@ def test_a_concrete_matrix_is_factorized_only_once_but_still_has_derivatives(x64
     gradient = jax.grad(lambda operator: operator.apply(x, 1.0)["b"])(operator)
     assert_allclose(gradient.matrix, [[2 / 9, 6 / 9, -7 / 9]])
     assert_allclose(gradient.target, [2 / 9])
+
+
+@pytest.mark.parametrize("shape", [(9, 5), (4, 7)])
+def test_the_accelerators_pivots_are_those_of_lapack(eps, shape):
+    rng = np.random.default_rng(0)
+    units = rng.permutation(np.logspace(0, -25, shape[1]))
+    matrix = jnp.asarray(rng.normal(size=shape) * units)
+    basis, triangle, order = jax.jit(ordered_qr)(matrix)
+    expected = scipy.linalg.qr(np.asarray(matrix, float), mode="economic", pivoting=True)
+    rank = min(shape)
+    assert_allclose(order[:rank], expected[2][:rank])
+    assert_allclose(np.abs(np.diag(triangle)), np.abs(np.diag(expected[1])), rtol=100 * eps)
+    assert_allclose(basis @ triangle / units[order], (matrix / units)[:, order], atol=20 * eps)
+    assert np.isfinite(jax.jit(ordered_qr)(0 * matrix)[1]).all()

@@ -1,6 +1,5 @@
 """`dtype=jnp.float32`: an answer is right, or the solve fails and says what to do."""
 
-import re
 from functools import partial
 
 import jax
@@ -119,22 +118,6 @@ def test_the_error_says_what_to_do(monkeypatch):
     with pytest.raises(nag.ConvergenceError, match="center the data") as raised:
         nag.minimize(squares, np.zeros(3), *data)
     assert "64" not in str(raised.value)
-
-
-@pytest.mark.parametrize("with_terms", [False, True])
-def test_a_derivative_lowers_with_every_product_at_full_precision_and_no_float64(with_terms):
-    x, y = table(squares, 0, 20, 1)
-    terms = [(lambda w: x @ w, prox.l1(0.1))] * with_terms
-
-    def fit(y):
-        return minimize(squares, np.zeros(3), x, y, terms=terms, throw=False).params.sum()
-
-    program = jax.jit(jax.grad(fit)).trace(y).lower(lowering_platforms=("cuda", "tpu")).as_text()
-    products = re.findall(r"stablehlo.dot_general.*", program)
-    assert products and all("HIGHEST, HIGHEST" in product for product in products)
-    assert not re.search(
-        r"[<x][fi]64>", re.sub(r"array<i64|dense<.*> : tensor<\S*xi64>", "", program)
-    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, int, "double precision"])

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from nesterov_optax._core.jaxprs import map_jaxprs
+from nesterov_optax._core.jaxprs import bare, like, map_jaxprs
 
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _FLOAT64 = {"exponent_bits": 11, "mantissa_bits": 52}
@@ -25,13 +25,12 @@ def fenced(program: Any) -> Any:
 def _fenced(jaxpr: Any, done: dict[int, Any]) -> Any:
     """One that needs no fence stays the same object, so that its lowering is shared."""
     if id(jaxpr) not in done:
-        inner = getattr(jaxpr, "jaxpr", jaxpr)
+        inner = bare(jaxpr)
         equations = [new for eqn in inner.eqns for new in _with_fence(eqn, done)]
         if len(equations) == len(inner.eqns) and all(map(operator.is_, equations, inner.eqns)):
             done[id(jaxpr)] = jaxpr
         else:
-            new = inner.replace(eqns=equations)
-            done[id(jaxpr)] = new if inner is jaxpr else core.ClosedJaxpr(new, jaxpr.consts)
+            done[id(jaxpr)] = like(jaxpr, inner.replace(eqns=equations))
     return done[id(jaxpr)]
 
 

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from nesterov_optax._core.hyperparameters import is_traced
+from nesterov_optax._core.jaxprs import bare, like
 from nesterov_optax._core.precision import fences
 from nesterov_optax._core.precision.choice import Precision, x64_is_on
 from nesterov_optax._core.trees import Tree, from_real_parts, is_64_bit, real_parts
@@ -83,7 +84,7 @@ def _bind(precision: Precision, function: Callable[..., Tree], *operands: Any) -
     # A derivative rule may close over tracers, which must be operands too.
     captured = [is_traced(x) for x in program.consts]
     if any(captured):
-        jaxpr, consts = program.jaxpr, program.consts
+        jaxpr, consts = bare(program), program.consts
 
         def opened(captures: list[Any], *operands: Any) -> Tree:
             results = jax.core.eval_jaxpr(jaxpr, _merged(captured, captures, consts), *operands)
@@ -160,14 +161,15 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     program = eqn.params["program"]
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
-    jaxpr, read = partial_eval.dce_jaxpr(program.jaxpr, used)
-    params = eqn.params | {"program": core.ClosedJaxpr(jaxpr, program.consts)}
+    jaxpr, read = partial_eval.dce_jaxpr(bare(program), used)
+    params = eqn.params | {"program": like(program, jaxpr)}
     inputs, outputs = _chosen(read, eqn.invars), _chosen(used, eqn.outvars)
     return read, eqn.replace(invars=inputs, outvars=outputs, params=params)
 
 
 _call_p = core.Primitive("in_precision")
 _call_p.multiple_results = True
+_call_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # `_lower` expands it all
 _call_p.def_impl(_evaluate)
 _call_p.def_effectful_abstract_eval(lambda *_, program, **__: (program.out_avals, program.effects))
 mlir.register_lowering(_call_p, _lower, cacheable=False)

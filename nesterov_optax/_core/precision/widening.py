@@ -14,12 +14,14 @@ from jax.extend import core
 from nesterov_optax._core import programs
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
 from nesterov_optax._core.jaxprs import (
+    bare,
     bind,
     converted,
     equations,
     inner_jaxprs,
     interpret,
     map_jaxprs,
+    operation,
 )
 from nesterov_optax._core.precision.choice import Precision
 from nesterov_optax._core.programs import Program
@@ -28,7 +30,7 @@ from nesterov_optax._core.trees import Tree
 
 # These run code whose types are fixed.
 FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map"}
-FOREIGN |= {"custom_vmap_call", "in_precision", "call_exported"}
+FOREIGN |= {"custom_vmap_call", "in_precision", "call_exported", "call_hi_primitive"}
 # These mean something else for wider numbers, or refuse them.
 _BITWISE = {"bitcast_convert_type", "nextafter", "clz", "population_count", "shift_left"}
 _BITWISE |= {"shift_right_logical", "random_seed", "random_gamma", "lu_pivots_to_permutation"}
@@ -88,7 +90,7 @@ class _Wide:
         return [self._read(*pair) for pair in zip(outputs, _out_avals(jaxpr), strict=True)]
 
     def equation(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
+        name, params = operation(eqn)
         if name in FOREIGN | _BITWISE:
             return _as_traced(eqn, inputs)
         inputs = [self._read(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
@@ -97,7 +99,10 @@ class _Wide:
         if not self._touches(eqn) and not any(map(self.is_in, inner_jaxprs(eqn))):
             return bind(eqn, inputs)
         if name == "jit":
-            return jax.jit(functools.partial(self.run, eqn.params["jaxpr"]))(*inputs)  # type: ignore[no-any-return]
+            return jax.jit(functools.partial(self.run, params["jaxpr"]))(*inputs)  # type: ignore[no-any-return]
+        if name == "upgraded_checkpoint":
+            body = functools.partial(self.run, params["jaxpr"])
+            return jax.checkpoint(body, policy=params["policy"])(*inputs)  # type: ignore[no-any-return]
         if name == "cond":
             inputs[0] = converted(inputs[0], eqn.invars[0].aval)
         eqn = map_jaxprs(self._jaxpr, eqn)
@@ -105,9 +110,9 @@ class _Wide:
         return bind(eqn.replace(params=params), inputs)
 
     def _jaxpr(self, jaxpr: Any) -> Any:
-        avals = (self.aval(x.aval) for x in getattr(jaxpr, "jaxpr", jaxpr).invars)
+        avals = (self.aval(x.aval) for x in bare(jaxpr).invars)
         closed = jax.make_jaxpr(functools.partial(self.run, jaxpr))(*avals)
-        return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
+        return bare(closed) if isinstance(jaxpr, core.Jaxpr) else closed
 
     def _called(self, function: Callable[..., Tree], avals: Tree, *arguments: Tree) -> Tree:
         """Traces `function` as its author would have, and runs it wide."""
@@ -118,6 +123,7 @@ class _Wide:
 
     def _with_rule(self, eqn: Any) -> Any:
         """JAX traces a custom derivative only when it needs it, so it is widened then."""
+        name, params = operation(eqn)
         ins, outs = ([x.aval for x in atoms] for atoms in (eqn.invars, eqn.outvars))
 
         def narrow(inputs: list[Any], moving: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
@@ -165,9 +171,9 @@ class _Wide:
             return tuple(self._called(pull, (ins, _floats(outs, outs)), saved[0], cotangents))
 
         def primal(*inputs: Any) -> list[Any]:
-            return self.run(eqn.params["call_jaxpr"], *inputs)
+            return self.run(params["call_jaxpr"], *inputs)
 
-        if eqn.primitive.name == "custom_jvp_call":
+        if name == "custom_jvp_call":
             with_jvp = jax.custom_jvp(primal)
             with_jvp.defjvp(jvp, symbolic_zeros=True)
             return with_jvp
@@ -183,7 +189,7 @@ def _floats(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
 
 
 def _out_avals(jaxpr: Any) -> list[Any]:
-    return [x.aval for x in getattr(jaxpr, "jaxpr", jaxpr).outvars]
+    return [x.aval for x in bare(jaxpr).outvars]
 
 
 def _as_traced(eqn: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -76,7 +76,9 @@ def _transpose(cotangent: Any, operand: Any, *chunks: Any, height: int) -> list[
     return [pulled, *[None] * len(chunks)]
 
 
-def _batched(arrays: Any, axes: Any, *, height: int) -> tuple[Any, int]:
+def _batched(_: Any, arrays: Any, axes: Any, *, height: int) -> tuple[Any, int | None]:
+    if all(axis is None for axis in axes):
+        return _product_p.bind(*arrays, height=height), None
     if any(axis is not None for axis in axes[1:]):  # a `cond` under `vmap` batches all it reads
         return jax.vmap(functools.partial(_multiply, height=height), tuple(axes))(*arrays), 0
     operand = jnp.moveaxis(arrays[0], axes[0], -1)
@@ -89,5 +91,5 @@ _product_p.def_impl(jax.jit(_multiply, static_argnames="height"))
 _product_p.def_abstract_eval(_shape)
 ad.defjvp(_product_p, _tangent, *[None] * 6)
 ad.primitive_transposes[_product_p] = _transpose
-batching.primitive_batchers[_product_p] = _batched
+batching.fancy_primitive_batchers[_product_p] = _batched
 mlir.register_lowering(_product_p, mlir.lower_fun(_multiply, multiple_results=False))

@@ -26,10 +26,11 @@ def _check(*leaves: Any, check: Callable[..., None]) -> Any:
     return np.ones((), bool)
 
 
-def _check_batch(leaves: Any, axes: Any, **settings: Any) -> tuple[Any, None]:
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+def _check_batch(batch: Any, leaves: Any, axes: Any, **settings: Any) -> tuple[Any, None]:
+    if all(axis is None for axis in axes):
+        return _check_p.bind(*leaves, **settings), None
     in_front = (
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        jnp.broadcast_to(x, (batch.size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(leaves, axes, strict=True)
     )
     return _check_p.bind(*in_front, **settings), None
@@ -42,6 +43,9 @@ def _lower_check(context: Any, *operands: Any, **settings: Any) -> Any:
             " `throw=False`, and check `converged`."
         )
     check = functools.partial(_check, **settings)
+    if "tpu" in context.module_context.platforms:  # a transfer to the host must name its device
+        callback = functools.partial(jax.pure_callback, check, jax.ShapeDtypeStruct((), bool))
+        return mlir.lower_fun(callback, multiple_results=False)(context, *operands)
     results, _, _ = mlir.emit_python_callback(
         context,
         lambda *leaves: (check(*leaves),),
@@ -56,5 +60,5 @@ def _lower_check(context: Any, *operands: Any, **settings: Any) -> Any:
 
 _check_p.def_impl(lambda *leaves, **settings: jnp.asarray(_check(*leaves, **settings)))
 _check_p.def_abstract_eval(lambda *leaves, **settings: jax.core.ShapedArray((), np.dtype(bool)))
-batching.primitive_batchers[_check_p] = _check_batch
+batching.fancy_primitive_batchers[_check_p] = _check_batch
 mlir.register_lowering(_check_p, _lower_check, cacheable=False)

@@ -42,7 +42,7 @@ def has_lost_effect(site: Site, wanted: jax.Array) -> tuple[jax.Array, jax.Array
         is_concave = (rise < first - slack) | (rise > last + slack)
         # An entry that h holds may have switched them off, as a weight of 0 does in a mixture.
         turned = is_held & (abs(there.gradient - point.gradient) > abs(point.gradient) * eps**0.125)
-        return is_concave | ((rise == 0) & turned.any())
+        return jnp.logical_or(is_concave, (rise == 0) & turned.any())
 
     return _any_draw(site, wanted & site.suspects.any(), draw, shows)
 

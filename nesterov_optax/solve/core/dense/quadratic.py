@@ -107,7 +107,7 @@ def minimum(
 
         def is_fixed(gap: Vector) -> jax.Array:
             excess: Vector = maximum(abs(gap) - own, 0)
-            return excess @ excess <= shared
+            return jnp.less_equal(excess @ excess, shared)
 
         def line(length: jax.Array) -> tuple[Any, jax.Array, Vector]:
             at = y + move * length

@@ -14,7 +14,7 @@ from skglm import datafits, penalties, solvers
 from sklearn import linear_model
 
 import nesterov_optax as nag
-from bench import structured_images as images
+from bench.fitting import structured_images as images
 
 STRENGTHS = 50
 SPAN = 1e-2  # the least strength over the largest: glmnet's default for more columns than rows

@@ -16,10 +16,10 @@ import numpy as np
 import optax
 
 import nesterov_optax as nag
-from bench import search
-from bench.networks import FASHION_MNIST
-from bench.search import SEEDS
 from bench.timing import environment, print_table
+from bench.training import search
+from bench.training.networks import FASHION_MNIST
+from bench.training.search import SEEDS
 from nesterov_optax.demo import data
 from nesterov_optax.demo.models import Classifier
 

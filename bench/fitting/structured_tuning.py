@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import nesterov_optax as nag
-from bench.structured_images import Restoration, Steps
+from bench.fitting.structured_images import Restoration, Steps
 from bench.timing import timed
 
 OURS, PRIMAL_DUAL = "ours", "pyproximal"

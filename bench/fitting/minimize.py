@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import nesterov_optax as nag
-from bench.checkouts import package_in, parser_with_checkout
-from bench.problems import Problem, chosen_problems, evaluations_of, rosenbrock
-from bench.solvers import Solver, compiled_loop, solvers_for
+from bench.fitting.checkouts import package_in, parser_with_checkout
+from bench.fitting.problems import Problem, chosen_problems, evaluations_of, rosenbrock
+from bench.fitting.solvers import Solver, compiled_loop, solvers_for
 from bench.timing import environment, geometric_mean, interleave, print_table, spread, timed
 
 MAX_STEPS = 5000

@@ -25,7 +25,7 @@ from bench.timing import environment, print_table
 from nesterov_optax._core.tracing import enable_x64
 
 VERSION = "1.3.4"
-ARCHIVE = Path(__file__).parent / "runs" / f"lmfit-{VERSION}.tar.gz"
+ARCHIVE = Path(__file__).parents[1] / "runs" / f"lmfit-{VERSION}.tar.gz"
 OUTCOMES = "right", "another minimum", "failed, and said so", "silently wrong"
 RIGHT, OTHER, FAILED, WRONG = OUTCOMES
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 import nesterov_optax as nag
-from bench.networks import Network, Text
-from bench.search import Choice, doublings
+from bench.training.networks import Network, Text
+from bench.training.search import Choice, doublings
 
 B2, LONG = 0.99, 2000
 MOMENTA = (0.0, 0.3, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98)

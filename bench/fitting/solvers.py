@@ -10,7 +10,7 @@ import jaxopt
 import optax
 
 import nesterov_optax as nag
-from bench.problems import Problem
+from bench.fitting.problems import Problem
 
 GROWTH, SHRINKAGE = 1.25, 0.5  # of the backtracking peer's step
 

@@ -14,8 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.problems import Problem, chosen_problems
-from bench.solvers import SOLVERS, Solver, auto_fista, compiled_run, restarted_fista, solvers_for
+from bench.fitting.problems import Problem, chosen_problems
+from bench.fitting.solvers import (
+    SOLVERS,
+    Solver,
+    auto_fista,
+    compiled_run,
+    restarted_fista,
+    solvers_for,
+)
 from bench.timing import environment, geometric_mean, interleave, print_table, spread
 
 GAP = 1e-8

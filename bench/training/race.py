@@ -14,11 +14,11 @@ import jax
 import numpy as np
 import optax
 
-from bench import search
-from bench.contenders import LADDERS, Setting, contenders
-from bench.networks import FASHION_MNIST, NETWORKS, Network
-from bench.search import SEEDS, TUNING_SEED, Choice
 from bench.timing import environment, print_table
+from bench.training import search
+from bench.training.contenders import LADDERS, Setting, contenders
+from bench.training.networks import FASHION_MNIST, NETWORKS, Network
+from bench.training.search import SEEDS, TUNING_SEED, Choice
 
 SHARES = (0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # a shorter run has its own cooldown
 RATE_FACTORS = (0.25, 0.5, 1, 2, 4)

@@ -10,9 +10,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso
 
-from bench.convex import target_of, work_needed
-from bench.problems import Penalty, Problem, evaluations_of, l1, ten_problems
-from bench.solvers import auto_fista, compiled_run, solvers_for
+from bench.fitting.convex import target_of, work_needed
+from bench.fitting.problems import Penalty, Problem, evaluations_of, l1, ten_problems
+from bench.fitting.solvers import auto_fista, compiled_run, solvers_for
 from bench.timing import (
     environment,
     in_fresh_process,

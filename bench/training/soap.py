@@ -1,6 +1,6 @@
 """What `averaged_soap` costs beside AdamW and Muon: seconds to a loss, compilation and memory.
 
-The tuned choices and the steps come from the log of `bench.race`, which runs what it lacks. On
+The tuned choices and the steps come from the log of `race.py`, which runs what it lacks. On
 a CPU, set OPENBLAS_NUM_THREADS=1.
 """
 
@@ -15,10 +15,10 @@ import numpy as np
 import optax
 
 import nesterov_optax as nag
-from bench import race
-from bench.networks import CONTEXT, Transformer
-from bench.step import MIB, Stepper, nbytes
 from bench.timing import environment, interleave, print_table, timed
+from bench.training import race
+from bench.training.networks import CONTEXT, Transformer
+from bench.training.step import MIB, Stepper, nbytes
 
 PARTS = 20  # of a run, which take turns with those of the other runs
 OPTIMIZERS = {

@@ -19,8 +19,8 @@ import numpy as np
 import scipy.optimize
 
 import nesterov_optax as nag
-from bench import regressions
-from bench.regressions import COLUMNS, MODELS, OBJECTIVES, Array, Fit
+from bench.fitting import regressions
+from bench.fitting.regressions import COLUMNS, MODELS, OBJECTIVES, Array, Fit
 from bench.timing import environment, geometric_mean, print_table
 
 OUTCOMES = RIGHT, FAILED, WRONG = "right", "failed, and said so", "silently wrong"

@@ -1,6 +1,7 @@
-"""What a first call costs in a fresh process, with x64 on, and what the next one does."""
+"""A first call in a fresh process with x64 on, the next one, and a first with a cache on disk."""
 
 import functools
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -10,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.checkouts import package_in, parser_with_checkout
-from bench.problems import Problem, l1, logistic_problem, mean_squares, regression
+from bench.fitting.checkouts import package_in, parser_with_checkout
+from bench.fitting.problems import Problem, l1, logistic_problem, mean_squares, regression
 from bench.timing import environment, in_fresh_process, print_table, timed
 
 ENTRIES = 300
@@ -66,7 +67,7 @@ def fused_lasso(package: ModuleType) -> Job:
 CALLS: dict[str, Callable[[ModuleType], Job]] = {
     "logistic regression, 20 entries": functools.partial(logistic, 20),
     "lasso, 20 entries": functools.partial(lasso, 100, 20),
-    "the same under `jit`": jitted_lasso,
+    "the same under `jit`, with `throw=False`": jitted_lasso,
     "logistic regression, 300 entries": functools.partial(logistic, ENTRIES),
     "lasso, 2,000 entries": functools.partial(lasso, 200, 2000),
     "quadratic with l1, 300 entries": functools.partial(quadratic, 1),
@@ -78,9 +79,11 @@ CALLS: dict[str, Callable[[ModuleType], Job]] = {
 }
 
 
-def two_calls(directory: Path | None, name: str) -> tuple[float, float]:
+def two_calls(directory: Path | None, name: str, cache: str) -> tuple[float, float]:
     """The seconds of each."""
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     job = CALLS[name](package_in(directory))
     result, first = timed(job)
     if not np.all(result.converged):
@@ -90,16 +93,21 @@ def two_calls(directory: Path | None, name: str) -> tuple[float, float]:
 
 def main() -> None:
     against = parser_with_checkout(__doc__).parse_args().against
-    checkouts = [None, against] if against else [None]
     print(environment())
 
     def row(name: str) -> list[str]:
-        (first, second), *others = (in_fresh_process(two_calls, d, name) for d in checkouts)
-        compared = (f"{theirs:.1f} ({theirs / first:.1f}×)" for theirs, _ in others)
-        return [name, f"{first:.1f}", f"{1e3 * second:.0f}", *compared]
+        with tempfile.TemporaryDirectory() as cache:
+            first, second = in_fresh_process(two_calls, None, name, f"{cache}/ours")
+            cached, _ = in_fresh_process(two_calls, None, name, f"{cache}/ours")
+            cells = [name, f"{first:.1f}", f"{1e3 * second:.0f}", f"{cached:.1f}"]
+            if against:
+                theirs, _ = in_fresh_process(two_calls, against, name, f"{cache}/theirs")
+                cells.append(f"{theirs:.1f} ({theirs / first:.1f}×)")
+        return cells
 
-    header = ["call", "first call, s", "second call, ms", "the other checkout's first call, s"]
-    print_table("First calls", header[: 2 + len(checkouts)], map(row, CALLS))
+    header = ["call", "first call, s", "second call, ms", "first call with the cache, s"]
+    header += ["the other checkout's first call, s"] if against else []
+    print_table("First calls", header, map(row, CALLS))
 
 
 if __name__ == "__main__":

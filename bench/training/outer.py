@@ -8,8 +8,8 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import nesterov_optax as nag
-from bench.step import LARGE, MIB, RATE, Stepper, nbytes, step_of, tree
 from bench.timing import environment, interleave, print_table, spread
+from bench.training.step import LARGE, MIB, RATE, Stepper, nbytes, step_of, tree
 
 PERIOD = 20
 

@@ -16,8 +16,13 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import nesterov_optax as nag
-from bench.structured_problems import CONTESTS, Contest, sparse_lasso, sparse_quantile_regression
-from bench.structured_tuning import OURS, PRIMAL_DUAL, RECORDED, Judge, Trial, results_in
+from bench.fitting.structured_problems import (
+    CONTESTS,
+    Contest,
+    sparse_lasso,
+    sparse_quantile_regression,
+)
+from bench.fitting.structured_tuning import OURS, PRIMAL_DUAL, RECORDED, Judge, Trial, results_in
 from bench.timing import (
     Samples,
     environment,

@@ -1,0 +1,1 @@
+"""`minimize`, `path` and the convex methods, beside their peers."""

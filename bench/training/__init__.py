@@ -1,0 +1,1 @@
+"""The optimizers for networks: their races, and the cost of a step."""
