@@ -70,7 +70,7 @@ def quadratic(x, curvatures):
 
 
 @pytest.mark.parametrize("size", [2, 17, 100_000])
-def test_sharpness_is_the_largest_eigenvalue_whatever_the_signs(size):
+def test_sharpness_is_the_largest_eigenvalue_whatever_the_signs(size, optimized):
     measure = jax.jit(lambda curvatures: nag.sharpness(quadratic, jnp.ones(size), curvatures))
     for rest, top in [((-50, 0), 2), ((-9, -4), -3), ((0, 0), 0), ((3, 3), 3), ((0, 1e-12), 2e-12)]:
         assert_allclose(measure(np.r_[np.linspace(*rest, size - 1), top]), top, rtol=1e-3)
