@@ -13,13 +13,13 @@ _Number = TypeVar("_Number", int, float)
 
 def _ranged(parse: Callable[[str], _Number], allowed: Range) -> Callable[[str], _Number]:
     def convert(text: str) -> _Number:
-        refusal = argparse.ArgumentTypeError(f"must be {allowed.description}, got {text}")
         try:
             value = parse(text)
         except ValueError:
-            raise refusal from None
+            wanted = "a decimal such as 0.1" if parse is float else allowed.description
+            raise argparse.ArgumentTypeError(f"must be {wanted}, got {text}") from None
         if not allowed.holds(value):
-            raise refusal
+            raise argparse.ArgumentTypeError(f"must be {allowed.description}, got {text}")
         return value
 
     return convert

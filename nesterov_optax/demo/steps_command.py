@@ -32,7 +32,7 @@ def _methods(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--objective", metavar="J", help=f'a formula, such as "x^2 + 2y^2" (default: {_TEXTBOOK})')
-    add("--start", metavar="θ", help="a number for each variable, alphabetically (default: ones)")
+    add("--start", metavar="θ", help="a number for each variable: 1,2 or x=1,y=2 (default: ones)")
     add("--velocity", metavar="V", help="the last displacement, with its sign (default: zeros)")
     add(
         "--method",
@@ -57,10 +57,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--explain prints text, so it cannot go with --json.")
     runs = {method: exercise.run(method, arguments.steps) for method in methods}
     for path in runs.values():
-        if np.isnan(path.value[0]) or np.isnan(path.gradient[0]).any():
+        if np.isnan(path.value[0]) or not np.isfinite(path.gradient[0]).all():
             raise UsageError(
-                f"J = {exercise.objective} or its gradient is not defined at the first point."
-                " Change --start or --velocity."
+                f"J = {exercise.objective} or its gradient is not defined, or overflows, at the"
+                " first point. Change --start or --velocity."
             )
     tables, curvature = {m: steps_of(path) for m, path in runs.items()}, exercise.curvature()
     limits = {
@@ -71,7 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_json(_report(exercise, tables, limits))
     else:
         if arguments.objective is not None:  # as it was understood
-            print(f"J({', '.join(exercise.objective.variables)}) = {exercise.objective}\n")
+            print(f"J({', '.join(exercise.variables)}) = {exercise.objective}\n")
+        tables = {method: worked.without_noise(steps) for method, steps in tables.items()}
         if arguments.explain:
             for method, steps in tables.items():
                 worked.print_solution(exercise, method, steps)
@@ -103,7 +104,7 @@ def _report(
     }
     return {
         "objective": str(exercise.objective),
-        "variables": exercise.objective.variables,
+        "variables": exercise.variables,
         "start": point(exercise.start),
         "velocity": point(exercise.velocity),
         "learning_rate": exercise.learning_rate,
@@ -118,7 +119,10 @@ def _remark(method: Method, path: nag.Trajectory, rate: float, limit: Any, named
     whose = f"{lessons.LABELS[method]}: " * named
     is_sound = np.isfinite(path.params).all(axis=1) & ~np.isnan(path.value)
     if limit and rate > limit:
-        print(f"\n{whose}This rate is above the limit {limit:.3g}, so the steps grow without end.")
+        print(
+            f"\n{whose}This rate is above the limit {limit:.3g}, so from almost any start the"
+            " steps grow without end."
+        )
     elif not is_sound.all():
         step = np.argmin(is_sound)
         print(f"\n{whose}Step {step} overflows, or leaves the domain of J. Try a lower rate.")
@@ -127,7 +131,7 @@ def _remark(method: Method, path: nag.Trajectory, rate: float, limit: Any, named
 def _draw(file: Path, exercise: Exercise, runs: dict[str, nag.Trajectory]) -> None:
     from nesterov_optax import plot
 
-    names = exercise.objective.variables
+    names = exercise.variables
     with output.picture(file) as (left, right), enable_x64():
         if len(names) == 1:
             plot.points(runs if len(runs) > 1 else next(iter(runs.values())), ax=left)

@@ -176,7 +176,9 @@ def run(arguments: argparse.Namespace) -> None:
                 scores[step] = trainer.score(trainer.variables(), dataset.test)
             bar.set_postfix(loss=f"{np.mean(trainer.losses[-50:]):.4f}", refresh=False)
             bar.update(step - bar.n)
-    test = scores[settings.steps] = trainer.score(trainer.variables(), dataset.test)
+    variables = trainer.variables()
+    test = scores[settings.steps] = trainer.score(variables, dataset.test)
+    trainer.check_recovered(variables, len(dataset.test.labels))  # so the same programs serve
     if arguments.json:
         report = {"test_accuracy": test.accuracy, "test_loss": test.loss}
         seconds = round(time.perf_counter() - started, 2)

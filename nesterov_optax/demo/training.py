@@ -20,7 +20,7 @@ from nesterov_optax.demo.models import Classifier
 from nesterov_optax.demo.settings import MODELS, Settings, make_optimizer
 
 _BLOW_UP = 2  # times the first loss
-_LAST_STEPS = 10  # whose mean loss says where a run ended
+_STEADY = 64  # examples, whose mean loss varies by much less than that
 _GUESSING = 0.9  # of the labels' entropy, which is the loss of a model that ignores the images
 _RUNNING_MEMORY = 0.9
 _CALIBRATION_BATCHES = 100
@@ -87,14 +87,17 @@ class Trainer:
             self._check_finite(losses, start)
             self.losses += losses.tolist()
             yield stop
-        self._check_recovered()
 
-    def _check_recovered(self) -> None:
-        """A blow-up often kills every unit, and the loss then settles where it began."""
-        first, peak, last = self.losses[0], max(self.losses), np.mean(self.losses[-_LAST_STEPS:])
-        shares = np.unique_counts(self._train.labels).counts / len(self._train.labels)
-        entropy = -shares @ np.log(shares)
-        if peak > _BLOW_UP * first and last > _GUESSING * entropy:
+    def check_recovered(self, variables: dict[str, Tree], count: int) -> None:
+        """Scores `count` training examples. After a blow-up, the loss often settles at guessing."""
+        picked = np.linspace(0, len(self._train.labels) - 1, count).astype(int)
+        sample = data.Split(*(np.asarray(part)[picked] for part in self._train))
+        last = self.score(variables, sample).loss
+        width = min(-(-_STEADY // self.settings.batch_size), len(self.losses))
+        steady = np.convolve(self.losses, np.ones(width) / width, "valid")
+        shares = np.unique_counts(sample.labels).counts / len(sample.labels)
+        entropy, first, peak = -shares @ np.log(shares), steady[0], max(steady.max(), last)
+        if peak > _BLOW_UP * max(first, entropy) and last > _GUESSING * entropy:
             raise self._diverged(f"rose from {first:.3g} to {peak:.3g}, and ended at {last:.3g}")
 
     def variables(self) -> dict[str, Tree]:

@@ -2,16 +2,30 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from nesterov_optax.demo import lessons, output
 from nesterov_optax.demo.exercise import Exercise, Step
 from nesterov_optax.diagnostics import Method
 
 _HEADINGS = ("old θ", "look-ahead", "gradient", "new v", "new θ")
+_NOISE = 1e-14
 
 
 def point(numbers: list[float]) -> str:
     text = ", ".join(f"{number + 0.0:.6g}" for number in numbers)  # the sum turns −0 into 0
     return text if len(numbers) == 1 else f"({text})"
+
+
+def without_noise(steps: list[Step]) -> list[Step]:
+    """By hand, a number that drops all at once to the size of rounding is 0."""
+    rows = np.array(steps)
+    last = np.abs(rows[0])
+    last[-1] = last[0]  # the first new θ follows the start
+    for row in rows:
+        is_noise = np.abs(row) < _NOISE * np.minimum(last, 1)
+        row[is_noise], last = 0, np.where(is_noise, last, np.abs(row))
+    return [Step(*row) for row in rows.tolist()]
 
 
 def print_tables(tables: Mapping[Method, list[Step]]) -> None:

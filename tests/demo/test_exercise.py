@@ -9,7 +9,7 @@ from matplotlib.image import imread
 from numpy.testing import assert_allclose
 
 from nesterov_optax.demo.errors import UsageError
-from nesterov_optax.demo.formula.parser import parse
+from nesterov_optax.demo.formula.parser import parse_function
 
 X, Y = 0.7, -1.3
 FORMULAS = {
@@ -30,8 +30,16 @@ FORMULAS = {
     "2|y| + ||y| - 2|": 2 * abs(Y) + abs(abs(Y) - 2),
     "√x + np.log(1 + Exp(y)) + log10(x)": X**0.5 + math.log1p(math.exp(Y)) + math.log10(X),
     "max(0, 1 - y)^2 + 1e-3x + .5": (1 - Y) ** 2 + 1e-3 * X + 0.5,
+    r"\frac12 x^2 + \frac{y}2 + \frac1{x}": X**2 / 2 + Y / 2 + 1 / X,
+    r"{\displaystyle \mathcal{L}(x,y)=\mathrm{e}^x\lvert y\rvert}": math.exp(X) * abs(Y),
+    "E^x sin y + sec x + asinh y": math.exp(X) * math.sin(Y) + 1 / math.cos(X) + math.asinh(Y),
+    "sin x/x + √2(y + 1)": math.sin(X) / X + 2**0.5 * (Y + 1),
     "𝑥\u00a0×\u00a0𝑦 ÷ 4": X * Y / 4,
 }
+
+
+def parse(text):
+    return parse_function(text)[0]
 
 
 @pytest.mark.parametrize(("text", "expected"), FORMULAS.items())
@@ -45,12 +53,15 @@ def test_a_formula_and_its_echo_have_pythons_value(text, expected, x64):
     [
         ("y + B + a", "a B y"),
         ("θ₂ + theta_1 + \\theta_{10} + theta2", "θ1 θ2 θ10"),
+        ("eᵗ - \\mu\\lambda", "t λ μ"),
+        ("J(w, b) = b + w", "w b"),
+        ("J(θ) = θ₂ + θ₁", "θ1 θ2"),
         ("x[1]x[0]", "x0 x1"),
         ("weight^2 + e bias", "bias weight"),
     ],
 )
-def test_variables_are_in_alphabetical_order(text, names):
-    assert parse(text).variables == names.split()
+def test_variables_are_in_alphabetical_order_unless_declared(text, names):
+    assert parse_function(text)[1] == names.split()
 
 
 @pytest.mark.parametrize(
@@ -64,6 +75,15 @@ def test_variables_are_in_alphabetical_order(text, names):
         ("0,5x", "decimal"),
         ("x/2y", "not clear what x/2 divides by"),
         ("e^2x", "where the exponent"),
+        *((text, "where the exponent") for text in ("e^xy", "e^-x^2/2", "x^1/2")),
+        *((text, "where the argument") for text in ("√2 x", "sin x e^x", "sin x/2")),
+        *((text, "in brackets means") for text in ("x(1)^2", "σ(x)", "x^2 (3.1)")),
+        *((text, "begins as a function") for text in ("cos2x", "sinxcosx", r"\sqrt[3]{x}")),
+        ("x2 + 2y2", r"write x\^2"),
+        ("xᵀx", "transposed"),
+        (r"\sum x", r"\\sum is not"),
+        ("f(x) = a x^2", "a is not an argument of f"),
+        ("x + 1 = y", "before '='"),
         ("sin^-1(x)", "after '\\^'"),
         ("sine(x)", "sine is not a known function"),
         ("x = y = 1", "'='"),
@@ -107,6 +127,18 @@ def test_two_variables_follow_the_textbooks_loop(command):
             assert_allclose([row["new_velocity"], row["new_theta"]], [v, theta], rtol=1e-13)
 
 
+@pytest.mark.parametrize("start", ["w=3, b=0", "0, 3", "θ₀ = (0, 3)"])
+def test_a_start_may_name_its_numbers(command, start):
+    found = new_thetas(command, "--objective", "(w-1)^2 + |b|", "--start", start, "--steps", 1)
+    assert_allclose(found, [[0, 2.6]])
+
+
+def test_what_is_zero_by_hand_is_printed_as_zero(command):
+    flags = ["--objective", "(x-0.3)^2", "--start", 0.1, "--learning-rate", 0.5, "--momentum", 0.5]
+    assert "e-" not in command("steps", *flags)[1]
+    assert command("steps", "--method", "sgd", "--steps", 500)[1].split()[-1] == f"{0.9**500:.6g}"
+
+
 def test_the_limit_is_that_of_the_quadratics_largest_curvature(command):
     flags = ["--objective", "x^2 + xy + y^2", "--learning-rate", 0.5, "--method", "sgd,nesterov"]
     (remark,) = command("steps", *flags)[1].split("\n\n")[2:]
@@ -125,6 +157,9 @@ def test_an_objective_is_never_run(command, tmp_path):
         (["--objective", "x + y", "--start", "1"], "2 variables: x, y"),
         (["--objective", "3"], "no variable"),
         (["--objective", "log x", "--start", "-1"], "not defined"),
+        (["--objective", "1/x", "--start", "0"], "not defined"),
+        (["--objective", "x + y", "--start", "x=1,z=2"], "name each of x, y"),
+        (["--learning-rate", "1/10"], "a decimal"),
         (["--start", "9^9^9"], "finite"),
         (["--method", "sgd", "--velocity", "1"], "no effect"),
         (["--method", "adam"], "must be among"),

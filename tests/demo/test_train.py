@@ -47,6 +47,10 @@ def test_eight_devices_give_the_result_of_one(command):
     assert on_eight["test_loss"] == pytest.approx(train(*flags)["test_loss"], rel=1e-3)
 
 
+def test_noisy_single_examples_are_not_divergence(command):
+    assert command("train", "--batch-size", 1, "--steps", 30, "--seed", 6)[0] == 0
+
+
 def test_batch_statistics_are_those_of_the_iterate():
     dataset = data.load()
     settings = Settings(
@@ -123,6 +127,7 @@ def test_schedules(schedule, rates):
         ("--data nowhere", "cannot open nowhere"),
         ("--learning-rate 300 --steps 50", "the loss rose from"),
         ("--learning-rate 100", "and ended at 2.3"),
+        ("--learning-rate 1000 --steps 1 --schedule constant", "the loss rose from"),
         ("--learning-rate 1e6", "lower --learning-rate"),
     ],
 )

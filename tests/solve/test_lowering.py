@@ -6,6 +6,7 @@ It is in this folder since the tests here leave the precision of products to the
 import re
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -90,6 +91,14 @@ def test_a_fit_and_its_derivative_have_exact_products_and_no_float64(fit):
     program = lowered(jax.value_and_grad(lambda y: fit(y).sum()), Y)
     assert set(products_are_exact(program)) == {True}
     assert not has_64_bits(program)
+
+
+def test_an_export_for_several_platforms_runs_in_float64():
+    def fit(y):
+        return nag.minimize(squares, np.zeros(3), X, jnp.sin(y), throw=False).params + 1
+
+    exported = jax.export.export(jax.jit(fit), platforms=("cpu", "cuda"))(Y)
+    np.testing.assert_allclose(exported.call(Y), np.linalg.lstsq(X, np.sin(Y))[0] + 1, rtol=1e-5)
 
 
 def test_a_sparse_fit():

@@ -40,6 +40,15 @@ def test_a_rule_and_a_checkpoint_are_solved_in_float64():
     assert_allclose(result.params, center, rtol=1e-6)
 
 
+def test_the_answer_has_a_derivative_through_a_rule():
+    cosh = with_rule(jnp.sinh)
+
+    def answer(y):
+        return nag.minimize(lambda w: jnp.sum(cosh(w - 3 * y)), np.zeros(2)).params.sum()
+
+    assert_allclose(jax.grad(answer)(jnp.array([0.1, 0.2])), 3, rtol=1e-5)
+
+
 def test_a_custom_vjp_has_no_forward_derivative():
     assert not programs.has_forward_derivative(with_rule(jnp.sinh), jnp.ones(2))
 

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from nesterov_optax._core.hyperparameters import is_traced
@@ -104,8 +106,23 @@ def _evaluate(*operands: Any, program: Any, precision: Precision) -> Any:
 def _lower(context: Any, *operands: Any, program: Any, precision: Precision) -> Any:
     if "cpu" in context.module_context.platforms:
         program = fences.fenced(program)
+    if context.dim_var_values:
+        context = _with_index_width(context, 64 if precision.x64 else 32)
     with precision.context():
         return mlir.lower_fun(core.jaxpr_as_fun(program))(context, *operands)
+
+
+def _with_index_width(context: Any, bits: int) -> Any:
+    """A program for several platforms hands each function their index, typed by the x64 flag.
+
+    So no function can be shared with the caller either.
+    """
+    index = ir.RankedTensorType.get((), ir.IntegerType.get_signless(bits))
+    module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+    return context.replace(
+        dim_var_values=[stablehlo.convert(index, value) for value in context.dim_var_values],
+        module_context=module,
+    )
 
 
 def _batch(axis: Any, operands: Any, axes: Any, *, program: Any, precision: Precision) -> Any:

@@ -157,7 +157,8 @@ class _Wide:
 
         def forward(*given: Any) -> Any:
             # The marks are empty trees, so that they reach `backward` as they are.
-            inputs, marks = [x.value for x in given], [() if x.perturbed else None for x in given]
+            inputs = [getattr(x, "value", x) for x in given]
+            marks = [() if getattr(x, "perturbed", True) else None for x in given]
             return self._called(lambda x: linearize(x, marks)[2], (ins,), inputs), (inputs, marks)
 
         def backward(saved: Any, cotangents: Any) -> Any:
@@ -178,7 +179,8 @@ class _Wide:
             with_jvp.defjvp(jvp, symbolic_zeros=True)
             return with_jvp
         with_vjp = jax.custom_vjp(primal)
-        with_vjp.defvjp(forward, backward, symbolic_zeros=True)
+        # Before jax 0.12, an upgraded rule that is told what moves cannot be nested in `jvp`.
+        with_vjp.defvjp(forward, backward, symbolic_zeros=eqn.primitive.name == name)
         return with_vjp
 
 

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 
 CONSTANTS = {"π": math.pi, "e": math.e}
-_AS_IN_NUMPY = "sin cos tan sinh cosh tanh arcsin arccos arctan exp log log2 log10 sqrt abs"
+_AS_IN_NUMPY = "sin cos tan sinh cosh tanh exp log log2 log10 sqrt"
+_INVERTED = "sin cos tan sinh cosh tanh"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
-    "asin": jnp.arcsin,
-    "acos": jnp.arccos,
-    "atan": jnp.arctan,
+    **{arc + f: getattr(jnp, f"arc{f}") for f in _INVERTED.split() for arc in ("arc", "a")},
+    "sec": lambda x: 1 / jnp.cos(x),
+    "csc": lambda x: 1 / jnp.sin(x),
+    "cot": lambda x: 1 / jnp.tan(x),
+    "abs": lambda x: jnp.sign(x) * x,  # whose slope at 0 is 0, where JAX's own has 1
     "ln": jnp.log,
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
