@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
-from nesterov_optax._core.jaxprs import bare, inner_jaxprs
+from nesterov_optax._core.jaxprs import bare, inner_jaxprs, like, map_jaxprs
 from nesterov_optax._core.programs import Program
 
 # JAX gives these a derivative of 0, as it does anything with whole or boolean results.
@@ -23,7 +23,7 @@ def is_affine(program: Program) -> bool:
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
 def _is_affine(code: Any, captured_count: int) -> bool:
-    jaxpr = code.jaxpr
+    jaxpr = _with_plain_interpolation(code.jaxpr)
     if _has_step(jaxpr, jaxpr.invars[captured_count:]):
         return False
 
@@ -36,6 +36,24 @@ def _is_affine(code: Any, captured_count: int) -> bool:
     traced = bare(jax.make_jaxpr(derivative)(point, captured, point))
     used = partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[1]
     return not any(used[: len(point)])
+
+
+def _with_plain_interpolation(jaxpr: Any) -> Any:
+    """`jnp.interp` is linear in its values, but from jax 0.12 its code branches on them."""
+
+    def plain(eqn: Any) -> Any:
+        if eqn.params.get("name") != "_interp":
+            return map_jaxprs(_with_plain_interpolation, eqn)
+        result = eqn.outvars[0].aval
+
+        def stand_in(*inputs: jax.Array) -> list[jax.Array]:
+            x, knots, values, *others = map(jnp.sum, inputs)
+            return [jnp.full(result.shape, jnp.sin(x + knots + sum(others)) * values, result.dtype)]
+
+        traced = jax.make_jaxpr(stand_in)(*(x.aval for x in eqn.invars))
+        return eqn.replace(params=eqn.params | {"jaxpr": traced})
+
+    return like(jaxpr, bare(jaxpr).replace(eqns=[*map(plain, bare(jaxpr).eqns)]))
 
 
 def _has_step(jaxpr: Any, inputs: list[Any]) -> bool:

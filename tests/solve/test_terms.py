@@ -162,6 +162,7 @@ def test_a_derivative_that_may_not_exist_is_refused(x64):
         lambda w: jnp.clip(w, -1e9, 1e9),
         lambda w: w[0] * w[1],
         lambda w: w + (w > 0),
+        lambda w: jnp.interp(w, np.arange(3.0), np.arange(3.0) ** 2),
     ],
 )
 def test_a_function_that_is_not_affine_is_refused_even_under_jit(function):
