@@ -9,6 +9,7 @@ import pytest
 from jax._src import compiler
 
 from nesterov_optax._core.tracing import enable_x64
+from tests.support import ROOT
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads spin, on the other worker's core
 os.environ["KERAS_BACKEND"] = "jax"
@@ -16,6 +17,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Most tests spend their time compiling. Those of numerical reliability ask for `as_for_users`.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stack slows the lowering
+# Modules, workers and later runs share their compiled programs.
+jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # These passes only speed up long loops, and take a third of the solver's compilation.
 LOOP_PASSES = (
     "simplify-while-loops,while-loop-invariant-code-motion,small-while-loop-hoisting,"
