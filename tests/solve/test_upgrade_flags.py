@@ -40,6 +40,14 @@ def test_a_rule_and_a_checkpoint_are_solved_in_float64():
     assert_allclose(result.params, center, rtol=1e-6)
 
 
+def test_a_rule_and_a_checkpoint_in_float32_are_not_taken_for_callbacks():
+    """Only float64 can solve for a raw year beside an intercept."""
+    x = np.c_[np.ones(4), [2018, 2019, 2020, 2021]]
+    y, cosh = x @ [-1000, 0.5], jax.checkpoint(with_rule(jnp.sinh))
+    result = nag.minimize(lambda w: jnp.sum(cosh((x @ w - y).astype("f") / 10)), np.zeros(2))
+    assert_allclose(result.params, [-1000, 0.5], rtol=1e-6)
+
+
 def test_the_answer_has_a_derivative_through_a_rule():
     cosh = with_rule(jnp.sinh)
 

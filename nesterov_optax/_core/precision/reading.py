@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.sparse import JAXSparse
 
 from nesterov_optax._core.arguments import CACHED_PROGRAMS
-from nesterov_optax._core.jaxprs import equations
+from nesterov_optax._core.jaxprs import equations, operation
 from nesterov_optax._core.precision.choice import Precision, Single, x64_is_on
 from nesterov_optax._core.precision.folding import folded
 from nesterov_optax._core.precision.widening import FOREIGN, widened
@@ -115,7 +115,7 @@ def _rounds(code: Any) -> bool:
     def floats(atoms: Any) -> list[Any]:
         return [x.aval for x in atoms if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
 
-    foreign = (e for jaxpr in code.jaxprs for e in equations(jaxpr) if e.primitive.name in FOREIGN)
+    foreign = (e for jaxpr in code.jaxprs for e in equations(jaxpr) if operation(e)[0] in FOREIGN)
     return any(
         floats(e.invars) and not all(map(Precision().holds, floats(e.outvars))) for e in foreign
     )
